@@ -1,0 +1,1 @@
+"""The primary config, presets and recipes."""

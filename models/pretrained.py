@@ -1,0 +1,86 @@
+"""timm's weights, from the Hugging Face hub or a local file, in Keras's layout."""
+
+from __future__ import annotations
+
+import logging
+import re
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+
+from muster.contracts import ConfigError
+from muster.contracts.bounds import Check
+
+_NORM_PARTS = {
+    "weight": "gamma",
+    "bias": "beta",
+    "running_mean": "moving_mean",
+    "running_var": "moving_variance",
+}
+
+
+def _located(source: str) -> str:
+    path = Path(source).expanduser().absolute()
+    if path.is_dir():
+        path /= "model.safetensors"
+    if path.is_file():
+        return str(path)
+    looks_like_a_file = re.search(r"\.(safetensors|pth?|bin|h5|ckpt|npz)$", source)
+    if looks_like_a_file or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
+        raise ValueError(
+            f"there is no file {path}. Give a .safetensors file, or a name on the Hugging Face hub "
+            "such as timm/resnet18.a1_in1k."
+        )
+    return source
+
+
+Source = Annotated[str, Check(_located, external=True)]
+"""A setting that names weights: a safetensors file, or a repository on the hub."""
+
+
+def timm_weights(source: str) -> dict[str, np.ndarray]:
+    """The arrays by Muster's variable names. ImageNet's own head is `classifier`."""
+    import safetensors.numpy
+
+    try:
+        arrays = safetensors.numpy.load_file(
+            source if Path(source).is_absolute() else _fetch(source)
+        )
+    except (safetensors.SafetensorError, OSError, TypeError) as error:
+        raise ConfigError(
+            f"model.pretrained={source}: cannot read this as a safetensors file: {error}"
+        ) from None
+    converted = {}
+    for key, array in arrays.items():
+        layer, _, part = key.rpartition(".")
+        if part == "num_batches_tracked":
+            continue
+        if f"{layer}.running_mean" in arrays:
+            part = _NORM_PARTS.get(part, part)
+        elif part == "weight" and array.ndim >= 2:  # out, in, height, width
+            part, array = "kernel", array.transpose(*range(2, array.ndim), 1, 0)
+        name = "classifier" if layer == "fc" else f"backbone/{layer}"
+        converted[f"{name}/{part}"] = array.astype(np.float32)
+    return converted
+
+
+def _fetch(repository: str) -> str:
+    import huggingface_hub
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    cached = huggingface_hub.try_to_load_from_cache(repository, "model.safetensors")
+    if isinstance(cached, str):
+        return cached
+    logging.getLogger("muster").info("Downloading %s from the Hugging Face hub.", repository)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return huggingface_hub.hf_hub_download(repository, "model.safetensors")
+    except Exception as error:  # The hub's client has changed its HTTP library, and so its errors.
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"model.pretrained={repository}: cannot download model.safetensors: {reason}\n"
+            "  Without a network, give the path of that file. To train from scratch, use null."
+        ) from None

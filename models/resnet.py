@@ -1,0 +1,111 @@
+"""ResNet backbones, laid out and named as timm's so that its weights load unchanged."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from muster.contracts import keras, tf
+from muster.models.blocks import batch_norm
+from muster.registry import register
+
+Pyramid = dict[int, "tf.Tensor"]
+"""Feature maps by level. Level `l` has a stride of `2**l`."""
+
+
+@register.backbone
+def resnet10_slim(images: tf.Tensor) -> Pyramid:
+    """One block in each stage, at 16 to 96 channels: quick to train from scratch on a CPU."""
+    stem = keras.layers.ReLU(name="backbone/act1")(_conv_norm(images, 16, 3, 2, "conv1", "bn1"))
+    return _stages(stem, (1, 1, 1, 1), (24, 48, 64, 96), bottleneck=False, first_stride=2)
+
+
+@register.backbone
+def resnet18(images: tf.Tensor) -> Pyramid:
+    """ResNet-18."""
+    return _resnet(images, (2, 2, 2, 2), bottleneck=False)
+
+
+@register.backbone
+def resnet34(images: tf.Tensor) -> Pyramid:
+    """ResNet-34."""
+    return _resnet(images, (3, 4, 6, 3), bottleneck=False)
+
+
+@register.backbone
+def resnet50(images: tf.Tensor) -> Pyramid:
+    """ResNet-50."""
+    return _resnet(images, (3, 4, 6, 3), bottleneck=True)
+
+
+@register.backbone
+def resnet101(images: tf.Tensor) -> Pyramid:
+    """ResNet-101."""
+    return _resnet(images, (3, 4, 23, 3), bottleneck=True)
+
+
+@register.backbone
+def resnet152(images: tf.Tensor) -> Pyramid:
+    """ResNet-152."""
+    return _resnet(images, (3, 8, 36, 3), bottleneck=True)
+
+
+def _resnet(images: tf.Tensor, depths: Sequence[int], *, bottleneck: bool) -> Pyramid:
+    stem = keras.layers.ReLU(name="backbone/act1")(_conv_norm(images, 64, 7, 2, "conv1", "bn1"))
+    # After a ReLU, zeros pad a maximum as well as minus infinity does.
+    x = keras.layers.ZeroPadding2D(1, name="backbone/maxpool.pad")(stem)
+    x = keras.layers.MaxPool2D(3, 2, name="backbone/maxpool")(x)
+    return _stages(x, depths, (64, 128, 256, 512), bottleneck=bottleneck, first_stride=1) | {
+        1: stem
+    }
+
+
+def _stages(
+    x: tf.Tensor,
+    depths: Sequence[int],
+    widths: Sequence[int],
+    *,
+    bottleneck: bool,
+    first_stride: int,
+) -> Pyramid:
+    pyramid = {1: x}
+    for stage, (depth, width) in enumerate(zip(depths, widths, strict=True), 1):
+        for block in range(depth):
+            stride = 1 if block else first_stride if stage == 1 else 2
+            x = _block(x, width, stride, bottleneck, f"layer{stage}.{block}")
+        pyramid[stage + 1] = x
+    return pyramid
+
+
+def _block(x: tf.Tensor, width: int, stride: int, bottleneck: bool, name: str) -> tf.Tensor:
+    if bottleneck:
+        convolutions = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+    else:
+        convolutions = [(width, 3, stride), (width, 3, 1)]
+    y = x
+    for number, (channels, kernel, step) in enumerate(convolutions, 1):
+        y = _conv_norm(y, channels, kernel, step, f"{name}.conv{number}", f"{name}.bn{number}")
+        if number < len(convolutions):
+            y = keras.layers.ReLU(name=f"backbone/{name}.act{number}")(y)
+    if x.shape[1:] != y.shape[1:]:
+        x = _conv_norm(x, y.shape[-1], 1, stride, f"{name}.downsample.0", f"{name}.downsample.1")
+    total = keras.layers.Add(name=f"backbone/{name}.add")([x, y])
+    return keras.layers.ReLU(name=f"backbone/{name}.out")(total)
+
+
+def _conv_norm(
+    x: tf.Tensor, channels: int, kernel: int, stride: int, conv_name: str, norm_name: str
+) -> tf.Tensor:
+    # With a stride, Keras's "same" pads only at the end, where PyTorch pads both sides.
+    explicit = stride > 1 and kernel > 1
+    if explicit:
+        x = keras.layers.ZeroPadding2D(kernel // 2, name=f"backbone/{conv_name}.pad")(x)
+    x = keras.layers.Conv2D(
+        channels,
+        kernel,
+        stride,
+        padding="valid" if explicit else "same",
+        use_bias=False,
+        kernel_initializer=keras.initializers.VarianceScaling(2.0, "fan_out"),
+        name=f"backbone/{conv_name}",
+    )(x)
+    return batch_norm(f"backbone/{norm_name}")(x)

@@ -1,0 +1,124 @@
+"""The default command: compose a config, then train it or show it."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+from collections.abc import Mapping
+from typing import Any
+
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from muster.cli import arguments, listing, terminal
+from muster.cli.commands import COMMANDS
+from muster.config import overrides
+from muster.config.compose import Composer, explained
+from muster.contracts import ConfigError
+
+_INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+
+
+def command(argv: list[str]) -> int:
+    """`muster KEY=VALUE ...`."""
+    parser = _parser()
+    given = parser.read(argv)
+    composer = arguments.composer(given)
+    modes = [given.multirun, given.cfg, given.info, given.shell_completion]
+    if sum(map(bool, modes)) > 1:
+        raise ConfigError("Give only one of --multirun, --cfg, --info and --shell-completion.")
+    if (given.resolve or given.package) and not given.cfg:
+        raise ConfigError("--resolve and --package go with --cfg.")
+    if given.help:
+        parser.print_help()
+        print()
+        listing.groups(composer)
+    elif given.multirun:
+        from muster.cli import sweeping
+
+        return sweeping.start(composer, given.overrides, argv)
+    elif any(modes):
+        _show(composer, given)
+    else:
+        return exit_status(_train(composer, given.overrides, argv))
+    return 0
+
+
+def from_python(argv: list[str]) -> dict[str, Any]:
+    """`muster.train`."""
+    if odd := [argument for argument in argv if not isinstance(argument, str)]:
+        raise ConfigError(f'muster.train takes strings such as "optimizer=adam", not {odd[0]!r}.')
+    parser = arguments.Parser(add_help=False)
+    parser.add_config_sources()
+    parser.add_overrides()
+    given = parser.read(argv)
+    result = _train(arguments.composer(given), given.overrides, argv)
+    if "signal" in result:  # The checkpoint is written, so the signal now takes its usual course.
+        signal.raise_signal(signal.Signals[result["signal"]])
+    return result
+
+
+def train(config: Mapping[str, Any], origin: Mapping[str, Any]) -> dict[str, Any]:
+    """Trains in this process, and shows it."""
+    from muster.engine import run
+
+    with terminal.Display() as display:
+        result = run.train(config, origin, display)
+    terminal.show_result(result)
+    return result
+
+
+def exit_status(result: Mapping[str, Any]) -> int:
+    if "signal" in result:
+        return 128 + signal.Signals[result["signal"]]
+    return 0 if result["status"] == "completed" else 1
+
+
+def _train(composer: Composer, lines: list[str], argv: list[str]) -> dict[str, Any]:
+    composed = composer.compose(lines)
+    return train(composed.config, arguments.origin(argv, choices=composed.choices))
+
+
+def _show(composer: Composer, given: argparse.Namespace) -> None:
+    if given.shell_completion:
+        with explained(composer):
+            composer.hydra.shell_completion(composer.name, given.overrides)
+        return
+    parsed = [overrides.read(line) for line in given.overrides]
+    if given.cfg == "job":  # Validated, resolved, and in the order of the signatures.
+        shown = OmegaConf.create(composer.compose(given.overrides).config)
+        shown = OmegaConf.select(shown, given.package or "", default=ConfigError)
+        if shown is ConfigError:
+            raise ConfigError(f"--package {given.package}: the config has no such key.")
+        print(OmegaConf.to_yaml(shown).rstrip() if OmegaConf.is_config(shown) else shown)
+        return
+    composer.load(parsed, RunMode.RUN)
+    lines = overrides.for_hydra(parsed)
+    with explained(composer):
+        if given.cfg:
+            composer.hydra.show_cfg(composer.name, lines, given.cfg, given.package, given.resolve)
+        else:
+            composer.hydra.show_info(given.info, composer.name, lines)
+
+
+def _parser() -> arguments.Parser:
+    commands = [f"  {f'{name} {usage}':<34}{text}" for name, (_, usage, text) in COMMANDS.items()]
+    parser = arguments.Parser(
+        description="Trains what the overrides choose, as in: muster task=detection optimizer=adam"
+        "\n\ncommands, each with its own --help:\n" + "\n".join(commands),
+        usage="muster [KEY=VALUE ...] [options]\n       muster COMMAND ...",
+        add_help=False,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_overrides()
+    parser.add_argument("--help", "-h", action="store_true", help="show this")
+    parser.add_argument("--multirun", "-m", action="store_true", help="sweep over KEY=A,B")
+    parser.add_config_sources()
+    parser.add_argument("--cfg", "-c", choices=("job", "hydra", "all"), help="show the config")
+    parser.add_argument("--package", "-p", metavar="KEY", help="with --cfg: only this part")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg: fill in ${...}")
+    parser.add_argument("--info", "-i", nargs="?", const="all", choices=_INFO, help="Hydra's view")
+    parser.add_argument(
+        "--shell-completion", "-sc", action="store_true", help='eval "$(muster -sc install=bash)"'
+    )
+    return parser

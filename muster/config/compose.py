@@ -1,0 +1,225 @@
+"""Composes a config from overrides, presets and recipes."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import version
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from muster.config import loader, overrides
+from muster.config.validate import validate
+from muster.contracts import ConfigError
+from muster.contracts.errors import suggest
+from muster.registry import entries, keys
+
+BUILT_IN = Path(__file__).parents[1] / "conf"
+
+# Muster makes the run's folder and log itself, so these parts of Hydra's config have no effect.
+_UNUSED_HYDRA = {
+    "run": "Use run_dir.",
+    "sweep": "Use sweep_dir.",
+    "output_subdir": "A run's settings are in its config.yaml.",
+    "job_logging": "A run's log is its run.log.",
+    "hydra_logging": "A run's log is its run.log.",
+    "verbose": "A run's log is its run.log.",
+    "callbacks": "",
+    "job.chdir": "Relative paths start where the command was typed.",
+    "job.env_set": "Set the variables in the shell.",
+}
+
+log = logging.getLogger("muster")
+
+
+@dataclass(frozen=True)
+class Composed:
+    """A validated config, and the option (entry, preset or recipe) chosen in each group."""
+
+    config: keys.Config
+    choices: Mapping[str, str]
+
+
+class Composer:
+    """Hydra, set up with Muster's groups and the user's config folder.
+
+    It leaves Hydra's global instance alone, so it can be used inside another Hydra app.
+
+    Args:
+        config_dir: A folder of the user's presets and recipes.
+        config_path: A folder whose primary config replaces Muster's.
+        config_name: The primary config's name.
+        recorded: The config of an earlier run, which then supplies every default.
+    """
+
+    def __init__(
+        self,
+        config_dir: str | None = None,
+        config_path: str | None = None,
+        config_name: str | None = None,
+        recorded: Mapping[str, Any] | None = None,
+    ) -> None:
+        if version.getbase() is None:
+            version.setbase("1.3")
+        loader.store_entries()
+        self.name = config_name or "config"
+        self._recorded = recorded
+        self._replaced = config_path is not None
+        self.folders = [BUILT_IN]
+        search_path = create_config_search_path(f"file://{BUILT_IN}")
+        for flag, given, before in (
+            ("--config-path", config_path, "main"),
+            ("--config-dir", config_dir, "schema"),
+        ):
+            if given is not None:
+                folder = Path(given).expanduser().absolute()
+                if not folder.is_dir():
+                    raise ConfigError(f"{flag} {given}: there is no folder {folder}.")
+                self.folders.append(folder)
+                search_path.prepend(flag, f"file://{folder}", SearchPathQuery(provider=before))
+        if config_path and not (self.folders[1] / self.name).with_suffix(".yaml").is_file():
+            raise ConfigError(f"--config-path {config_path}: there is no {self.name}.yaml in it.")
+        if config_dir and not config_name and (self.folders[-1] / "config.yaml").exists():
+            log.warning(
+                "%s is not read: --config-dir adds presets and recipes. To start from that "
+                "file, use --config-path.",
+                self.folders[-1] / "config.yaml",
+            )
+        self.hydra = Hydra("muster", loader.Loader(search_path, recorded))
+
+    def options(self, group: str) -> list[str]:
+        """The entries and presets of a group."""
+        return sorted(self.hydra.config_loader.get_group_options(group))
+
+    def presets(self, group: str) -> dict[str, Path]:
+        """The YAML files of a group."""
+        files = (path for folder in self.folders for path in (folder / group).glob("*.yaml"))
+        return {path.stem: path for path in sorted(files, key=lambda path: path.stem)}
+
+    def compose(self, lines: Sequence[str]) -> Composed:
+        """Composes and validates the config of one run."""
+        config = self.load([overrides.read(line) for line in lines], RunMode.RUN)
+        with explained(self), _hydra_resolver(config):
+            job = loader.job_of(config, resolve=True)
+        picked = config.hydra.runtime.choices
+        choices = {group: picked[group] for group in keys.CHOICES if picked.get(group)}
+        for group, name in choices.items():
+            self._check_unique(group, name)
+        return Composed(validate(job, self._recorded), choices)
+
+    def load(self, given: Sequence[Override], mode: RunMode) -> DictConfig:
+        """Hydra's whole config, before validation."""
+        for override in given:
+            self._check(override)
+        lines = overrides.for_hydra(given)
+        named = {override.key_or_group for override in given}
+        if self._recorded:
+            kept = [group for group in entries.GROUPS if group not in named]
+            lines = [f"{g}={entries.find(g, self._recorded[g]['name']).name}" for g in kept] + lines
+        with explained(self):
+            config = self.hydra.config_loader.load_configuration(self.name, lines, mode)
+        self._check_hydra(config)
+        return config
+
+    def _check(self, override: Override) -> None:
+        key, line = override.key_or_group, override.input_line
+        if key in keys.CHOICES and not (override.is_sweep_override() or override.is_delete()):
+            name, options = str(override.value()), self.options(key)
+            if name not in options and not self._in_subfolder(key, name):
+                raise ConfigError(
+                    f"{line}: there is no {key} {name!r}.{suggest(name, options, f'{key}=')}\n"
+                    f"  Choices: {', '.join(options) or 'none'}"
+                )
+        group = key.removesuffix(".name")
+        if group != key and group in entries.GROUPS:
+            raise ConfigError(f"{line}: choose an entry with {group}=NAME.")
+        if override.is_hydra_override():
+            part = key.replace("/", ".").removeprefix("hydra.")
+            if part.split(".")[0] not in ("launcher", "searchpath", "mode", "sweeper"):
+                advice = _UNUSED_HYDRA.get(part) or _UNUSED_HYDRA.get(part.split(".")[0], "")
+                raise ConfigError(f"{line}: Muster does not use this part of Hydra. {advice}")
+
+    def _in_subfolder(self, group: str, name: str) -> bool:
+        folder, _, last = name.rpartition("/")
+        return bool(folder) and last in self.options(f"{group}/{folder}")
+
+    def _check_hydra(self, config: DictConfig) -> None:
+        """Refuses the unused parts of Hydra's config when a YAML file has set them."""
+        if len(self.folders) == 1:
+            return
+        stock = self.hydra.config_loader.load_configuration(None, [], RunMode.RUN)
+        ours, theirs = (OmegaConf.to_container(c.hydra) for c in (stock, config))
+        for part, advice in _UNUSED_HYDRA.items():
+            expected: Any = ours
+            found: Any = theirs
+            for name in part.split("."):
+                expected, found = expected[name], found[name]
+            if found != expected:
+                raise ConfigError(f"hydra.{part}: Muster does not use this part of Hydra. {advice}")
+
+    def _check_unique(self, group: str, name: str) -> None:
+        """Hydra would take the first of two options with one name, and say nothing."""
+        files = [folder / group / f"{name}.yaml" for folder in self.folders]
+        places = [os.path.realpath(file) for file in files if file.exists()]
+        if group in entries.GROUPS and name in entries.of_kind(group):
+            places.append(entries.find(group, name).location)
+        if len(set(places)) > 1:
+            raise ConfigError(
+                f"{group}={name} is defined twice. Rename your file.\n  " + "\n  ".join(places)
+            )
+
+
+@contextmanager
+def _hydra_resolver(config: DictConfig) -> Iterator[None]:
+    """Lets `${hydra:...}` resolve against this config."""
+    outer = HydraConfig.instance().cfg
+    HydraConfig.instance().set_config(config)
+    try:
+        yield
+    finally:
+        HydraConfig.instance().cfg = outer
+
+
+@contextmanager
+def explained(composer: Composer) -> Iterator[None]:
+    """Turns the errors of Hydra, OmegaConf and YAML into ConfigError."""
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        options = composer.options(group)
+        raise ConfigError(
+            f"{str(error).splitlines()[0]}.{suggest(name, options)}\n"
+            f"  Choices: {', '.join(options) or 'none'}"
+        ) from None
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{_unreadable(composer)} is not UTF-8 text: {error}") from None
+    except (HydraException, yaml.YAMLError, ValueError) as error:
+        cause = f"\n  {error.__cause__}" if error.__cause__ else ""
+        raise ConfigError(f"{error}{cause}".strip()) from None
+
+
+def _unreadable(composer: Composer) -> str:
+    for folder in composer.folders:
+        for path in folder.rglob("*.yaml"):
+            try:
+                path.read_text("utf-8")
+            except UnicodeDecodeError:
+                return str(path)
+    return "A config file"

@@ -1,0 +1,85 @@
+"""Reads overrides in Hydra's grammar, and spares users most of its quoting."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from muster.contracts import ConfigError
+from muster.contracts.errors import suggest
+from muster.registry.keys import CHOICES, takes_text
+from muster.registry.values import show
+
+_parser = OverridesParser.create()
+
+
+def read(line: str, *, sweeping: bool = False) -> Override:
+    """Parses one `key=value`. A path or other free text needs no quotes of Hydra's.
+
+    In a sweep, text that the grammar accepts keeps its meaning there, so `a,b` is two values.
+    """
+    key, equals, text = line.partition("=")
+    if not equals and not key.startswith("~"):
+        raise ConfigError(f"{line}: expected key=value.{suggest(line, CHOICES)}")
+    parsed, reason = _try(line)
+    sweeps = parsed is not None and parsed.is_sweep_override()
+    quoted = parsed is not None and text[:1] in ("'", '"')
+    special = text == "null" or quoted or (sweeping and sweeps)
+    if equals and takes_text(key.lstrip("+")) and not special:
+        parsed, reason = _try(f"{key}={_quote(text)}")
+    if parsed is None:
+        raise ConfigError(
+            f"{line}: Hydra cannot read this ({reason}).\n"
+            f"  To pass the value as text, quote it twice: {shlex.quote(f'{key}={_quote(text)}')}"
+        )
+    if parsed.is_sweep_override() and not sweeping:
+        raise ConfigError(
+            f"{line}: this is several values.\n"
+            f"  To sweep over them, add --multirun. For a list, write {key}=[a,b]."
+        )
+    return parsed
+
+
+def for_hydra(overrides: Iterable[Override]) -> list[str]:
+    """The lines to compose with.
+
+    Values are force-added, so that unknown keys reach Muster's validation, which can say
+    what was meant. Groups need no `+`, since all of them are in the defaults list.
+    """
+    lines = []
+    for override in overrides:
+        line = override.input_line or ""
+        if not (override.is_hydra_override() or override.is_delete()):
+            prefix = "" if override.key_or_group in CHOICES else "++"
+            line = prefix + line.lstrip("+")
+        lines.append(line)
+    return lines
+
+
+def spell(value: Any) -> str:
+    """A value in the grammar, so that it reads back the same."""
+    if isinstance(value, str):
+        parsed, _ = _try(f"key={value}")
+        bare = parsed is not None and not parsed.is_sweep_override() and parsed.value() == value
+        return value if bare else _quote(value)
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{spell(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(spell, value))}]"
+    return show(value)
+
+
+def _quote(text: str) -> str:
+    return QuotedString(text=text, quote=Quote.single).with_quotes()
+
+
+def _try(line: str) -> tuple[Override | None, str]:
+    try:
+        return _parser.parse_overrides([line])[0], ""
+    except HydraException as error:
+        return None, str(error).strip().splitlines()[0]

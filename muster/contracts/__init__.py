@@ -1,0 +1,32 @@
+"""What components and the engine agree on. Importing it does not load TensorFlow."""
+
+from muster.contracts.data import Data, DataSpec, Example, Examples, Problem
+from muster.contracts.errors import ConfigError, DataError, MusterError
+from muster.contracts.lazy import keras, tf
+from muster.contracts.seeds import next_seed
+from muster.contracts.task import Batch, Count, HostMetric, Losses, Metrics, Task
+from muster.contracts.trainer import Gradients, Schedule, Step, Trainer
+
+__all__ = [
+    "Batch",
+    "ConfigError",
+    "Count",
+    "Data",
+    "DataError",
+    "DataSpec",
+    "Example",
+    "Examples",
+    "Gradients",
+    "HostMetric",
+    "Losses",
+    "Metrics",
+    "MusterError",
+    "Problem",
+    "Schedule",
+    "Step",
+    "Task",
+    "Trainer",
+    "keras",
+    "next_seed",
+    "tf",
+]

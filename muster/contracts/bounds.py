@@ -1,0 +1,40 @@
+"""Annotations that narrow a setting's type. The registry enforces them."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from annotated_types import Ge, Gt, Le, Lt
+
+
+@dataclass(frozen=True)
+class Check:
+    """A function that returns a setting's final value, or raises ValueError to say why not.
+
+    A check that is `external` looks at the file system. It is skipped for a value that a
+    run has recorded, since a resumed run no longer needs the files that it started from.
+    """
+
+    function: Callable[[Any], Any]
+    external: bool = False
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a regular expression ({error}).") from None
+    return pattern
+
+
+PositiveInt = Annotated[int, Ge(1)]
+Natural = Annotated[int, Ge(0)]
+Positive = Annotated[float, Gt(0)]
+NonNegative = Annotated[float, Ge(0)]
+Fraction = Annotated[float, Ge(0), Le(1)]
+Decay = Annotated[float, Ge(0), Lt(1)]
+Pattern = Annotated[str, Check(_compiles)]
+
+BIASES_AND_NORMS = "(^|/)(bias|gamma|beta)$"
+"""Matches the variables that weight decay spares by default."""

@@ -1,0 +1,47 @@
+"""Random numbers that depend on the run's seed, a stream's name and a position alone."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from muster.contracts.lazy import tf
+
+
+def stream(seed: int, name: str, *position: int) -> np.random.Generator:
+    """The generator at one position of a named stream."""
+    key = (zlib.crc32(name.encode()), *position)
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+
+
+# Mirrored replicas are traced on a thread each.
+_current = threading.local()
+
+
+@contextmanager
+def seeded(key: tf.Tensor) -> Iterator[None]:
+    """Makes `next_seed` draw from `key`, a pair of int32, within the block."""
+    outer = getattr(_current, "draws", None)
+    _current.draws = (key, itertools.count())
+    try:
+        yield
+    finally:
+        _current.draws = outer
+
+
+def next_seed() -> tf.Tensor:
+    """A seed for `tf.random.stateless_*`, for use in a model or a task.
+
+    It differs for each call, replica and step, and is the same again after a resume.
+    Outside the engine's steps, as when a model is being built, it is simply random.
+    """
+    draws = getattr(_current, "draws", None)
+    if draws is None:
+        return tf.random.uniform([2], maxval=2**30, dtype=tf.int32)
+    key, calls = draws
+    return key + tf.constant([0, next(calls)])

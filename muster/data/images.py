@@ -1,0 +1,162 @@
+"""Decodes users' images to RGB, whatever their mode, with a bounded cache."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import threading
+import warnings
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from muster.contracts import DataError
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+CACHE_BYTES = 512 * 2**20
+
+# By content, whatever the extension. Pillow's other readers include one that runs Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+_UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    """An image that has been found readable.
+
+    Attributes:
+        path: The file.
+        size: Height and width, as `load` gives it.
+        sha256: Of the file's bytes.
+        sideways: Whether its EXIF orientation swaps height and width.
+        upright: Whether `load` applies that orientation.
+    """
+
+    path: Path
+    size: tuple[int, int]
+    sha256: str
+    sideways: bool = False
+    upright: bool = True
+
+
+def probe(path: Path) -> ImageFile:
+    """Decodes the file once to prove that it can be. Raises DataError with the reason if not."""
+    try:
+        content = path.read_bytes()
+        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+            width, height = image.size
+            # Pillow turns a TIFF upright by itself, and reports the size after that.
+            orientation = image.getexif().get(ExifTags.Base.Orientation)
+            sideways = orientation in (5, 6, 7, 8) and image.format != "TIFF"
+            image.draft(None, (1, 1))  # A JPEG is still read to its end, but at an eighth the size.
+            image.load()
+    except Image.UnidentifiedImageError:
+        raise DataError("not an image of a known format") from None
+    except _UNREADABLE as error:
+        raise DataError(getattr(error, "strerror", None) or str(error)) from None
+    size = (width, height) if sideways else (height, width)
+    return ImageFile(path, size, hashlib.sha256(content).hexdigest(), sideways)
+
+
+def size_of(source: Any) -> tuple[int, int]:
+    """Height and width of an ImageFile, a path or an array."""
+    if isinstance(source, np.ndarray):
+        return source.shape[0], source.shape[1]
+    return _as_file(source).size
+
+
+def load(source: Any, scale: float = 1.0) -> Image.Image:
+    """An ImageFile, a path or an array, as an RGB image. Do not change it in place.
+
+    Args:
+        source: The image.
+        scale: The largest scale at which it will be used. A file is decoded no larger.
+    """
+    if isinstance(source, np.ndarray):
+        if source.dtype != np.uint8:
+            raise DataError(f"An image array must be uint8, from 0 to 255, not {source.dtype}.")
+        return _rgb(Image.fromarray(source[..., 0] if source.shape[2:] == (1,) else source))
+    file = _as_file(source)
+    height, width = (max(1, round(side * min(scale, 1.0))) for side in file.size)
+    key = (file.sha256, file.upright, height, width)
+    if (image := _cache.get(key)) is None:
+        image = _decode(file, height, width)
+        _cache.put(key, image)
+    return image
+
+
+def to_png(pixels: np.ndarray) -> bytes:
+    """Encodes an array of uint8."""
+    buffer = io.BytesIO()
+    load(pixels).save(buffer, "PNG", compress_level=3)
+    return buffer.getvalue()
+
+
+def _as_file(source: Any) -> ImageFile:
+    if isinstance(source, ImageFile):
+        return source
+    try:
+        key = (source, os.stat(source).st_mtime_ns)
+        if key not in _probed:
+            _probed[key] = probe(Path(source))
+    except (DataError, OSError) as error:
+        raise DataError(f"Cannot read the image {source}: {error}.") from None
+    return _probed[key]
+
+
+def _decode(file: ImageFile, height: int, width: int) -> Image.Image:
+    try:
+        with Image.open(file.path, formats=_FORMATS) as opened:
+            turned = file.sideways and file.upright
+            opened.draft(None, (height, width) if turned else (width, height))
+            image = _rgb(ImageOps.exif_transpose(opened) if file.upright else opened)
+            return image.resize((width, height), Image.Resampling.BILINEAR)
+    except _UNREADABLE as error:
+        raise DataError(f"Cannot read the image {file.path} any more: {error}.") from None
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16 bits, which Pillow's own conversion would clip
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    elif image.mode == "F":
+        pixels = np.nan_to_num(np.asarray(image))
+        pixels = pixels * 255 if pixels.max() <= 1 else pixels
+        image = Image.fromarray(pixels.clip(0, 255).round().astype(np.uint8))
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+class _Cache:
+    """Keeps what arrives until it is full, then drops the least recently used."""
+
+    def __init__(self) -> None:
+        self._images: OrderedDict[object, Image.Image] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: object) -> Image.Image | None:
+        with self._lock:
+            if key in self._images:
+                self._images.move_to_end(key)
+            return self._images.get(key)
+
+    def put(self, key: object, image: Image.Image) -> None:
+        with self._lock:
+            if key not in self._images:
+                self._images[key] = image
+                self._bytes += 4 * image.width * image.height  # Pillow pads RGB to four bytes.
+            while self._bytes > CACHE_BYTES:
+                _, old = self._images.popitem(last=False)
+                self._bytes -= 4 * old.width * old.height
+
+
+_cache = _Cache()
+_probed: dict[tuple[Any, int], ImageFile] = {}

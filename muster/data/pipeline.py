@@ -1,0 +1,130 @@
+"""Batches of prepared examples. Which examples, and how augmented, follows from the step."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from muster.contracts import DataError, Example, Examples
+from muster.contracts.seeds import stream
+
+Arrays = dict[str, np.ndarray]
+Prepare = Callable[[Example, np.random.Generator | None], Example]
+
+
+@dataclass(frozen=True)
+class Share:
+    """The replicas that this process feeds: `count` of `total`, from number `first`."""
+
+    first: int = 0
+    count: int = 1
+    total: int = 1
+
+    def of(self, items: np.ndarray) -> np.ndarray:
+        """Cuts the last axis into one row per replica, and keeps this process's rows."""
+        rows = items.reshape(*items.shape[:-1], self.total, -1)
+        return np.moveaxis(rows, -2, 0)[self.first : self.first + self.count]
+
+
+class TrainBatches:
+    """An endless stream, in which each epoch is a permutation drawn from the seed.
+
+    A step's arrays have the leading axes [local replica, micro-batch, example].
+    """
+
+    def __init__(
+        self,
+        examples: Examples,
+        prepare: Prepare,
+        seed: int,
+        batch_size: int,
+        accumulate: int,
+        share: Share,
+    ) -> None:
+        self._examples, self._prepare, self._seed, self._share = examples, prepare, seed, share
+        self._shape = (accumulate, batch_size)
+        self._order = lru_cache(4)(lambda e: stream(seed, "order", e).permutation(len(examples)))
+
+    def __getitem__(self, step: int) -> Arrays:
+        size = self._shape[0] * self._shape[1]
+        positions = self._share.of(step * size + np.arange(size).reshape(self._shape))
+        indices, prepared = [], []
+        for position in positions.ravel().tolist():
+            epoch, offset = divmod(position, len(self._examples))
+            indices.append(int(self._order(epoch)[offset]))
+            rng = stream(self._seed, "augment", position)
+            prepared.append(self._prepare(self._examples[indices[-1]], rng))
+        return _stack(prepared, np.reshape(indices, positions.shape))
+
+
+class EvalBatches:
+    """Each example once, in order, with the leading axes [local replica, example].
+
+    The last batch is filled up with repeats of the last example, for the caller to drop.
+    """
+
+    def __init__(self, examples: Examples, prepare: Prepare, batch_size: int, share: Share) -> None:
+        self.examples = examples
+        self._prepare, self._size, self._share = prepare, batch_size, share
+
+    def __len__(self) -> int:
+        return -(-len(self.examples) // self._size)
+
+    def real(self, number: int) -> int:
+        """How many examples of a batch are not padding."""
+        return min(self._size, len(self.examples) - number * self._size)
+
+    def __getitem__(self, number: int) -> Arrays:
+        indices = np.minimum(number * self._size + np.arange(self._size), len(self.examples) - 1)
+        indices = self._share.of(indices)
+        once = {i: self._prepare(self.examples[i], None) for i in np.unique(indices).tolist()}
+        return _stack([once[index] for index in indices.ravel().tolist()], indices)
+
+
+def prefetched(
+    batches: TrainBatches | EvalBatches, numbers: Iterable[int], threads: int
+) -> Generator[Arrays]:
+    """The numbered batches in order, prepared ahead on threads. Close it when done."""
+    numbers = iter(numbers)
+    ahead: deque[Future[Arrays]] = deque()
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="muster-input")
+    try:
+        while True:
+            wanted = itertools.islice(numbers, threads + 2 - len(ahead))
+            ahead.extend(pool.submit(batches.__getitem__, number) for number in wanted)
+            if not ahead:
+                return
+            yield ahead.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _stack(examples: Sequence[Example], indices: np.ndarray) -> Arrays:
+    if "index" in examples[0]:
+        raise DataError("A prepared example has a field 'index', which Muster itself adds.")
+    batch = {"index": indices.astype(np.int32)}
+    for example, index in zip(examples, indices.flat, strict=True):
+        if odd := example.keys() ^ examples[0].keys():
+            raise DataError(f"Only one of examples {indices.flat[0]} and {index} has {min(odd)!r}.")
+    for name in examples[0]:
+        arrays = [np.asarray(example[name]) for example in examples]
+        for array, index in zip(arrays, indices.flat, strict=True):
+            if array.dtype.kind not in "biuf":
+                raise DataError(
+                    f"The field {name!r} of example {index} is not numeric, so it cannot go to a "
+                    "device. Encode or drop it in the task's `prepare`."
+                )
+            if array.shape != arrays[0].shape:
+                raise DataError(
+                    f"The field {name!r} has shape {arrays[0].shape} in example {indices.flat[0]} "
+                    f"but {array.shape} in example {index}. Pad it in the task's `prepare`."
+                )
+        stacked = np.stack(arrays).reshape(*indices.shape, *arrays[0].shape)
+        batch[name] = stacked.astype(np.float32) if stacked.dtype == np.float64 else stacked
+    return batch

@@ -1,0 +1,147 @@
+"""Turns what a source returned into training and validation splits with a fingerprint."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from muster.contracts import ConfigError, Data, DataError, Example, Examples
+from muster.contracts.seeds import stream
+
+DEFAULT_HOLDOUT = 0.2
+
+_SPLIT_WORDS = {
+    "train": "train",
+    "training": "train",
+    "trainval": "trainval",
+    "val": "validation",
+    "valid": "validation",
+    "validate": "validation",
+    "validation": "validation",
+    "test": "test",
+    "testing": "test",
+}
+_SAMPLED = 64
+
+log = logging.getLogger("muster")
+
+
+def split_named(text: str) -> str | None:
+    """The split that a file or folder name speaks of, as `instances_val2017` does."""
+    words = [word for word in re.findall(r"[a-z]+", text.lower()) if word in _SPLIT_WORDS]
+    return _SPLIT_WORDS[words[-1]] if words else None
+
+
+class Columns:
+    """A split given as a dict of arrays."""
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self.arrays = {name: np.asarray(array) for name, array in arrays.items()}
+        lengths = {name: len(a) if a.ndim else None for name, a in self.arrays.items()}
+        if len(set(lengths.values())) != 1 or None in lengths.values():
+            raise DataError(f"The arrays of a split must have one length, but have {lengths}.")
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def __getitem__(self, index: int) -> Example:
+        return {name: array[index] for name, array in self.arrays.items()}
+
+
+class Subset:
+    """Some examples of another split."""
+
+    def __init__(self, examples: Examples, indices: np.ndarray) -> None:
+        self._examples, self._indices = examples, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> Example:
+        return self._examples[int(self._indices[index])]
+
+
+def standardise(data: Any, source: str) -> tuple[Data, dict[str, Examples]]:
+    """Checks a source's result. Gives it a fingerprint, and its splits their usual names."""
+    if not isinstance(data, Data):
+        raise ConfigError(f"data={source} returned a {type(data).__name__}, not a muster.Data.")
+    splits: dict[str, Examples] = {}
+    for given, split in data.splits.items():
+        name = _SPLIT_WORDS.get(given.lower(), given)
+        examples = Columns(split) if isinstance(split, Mapping) else split
+        if name in splits:
+            raise DataError(f"data={source} has two splits that both mean {name}.")
+        if not (hasattr(examples, "__len__") and hasattr(examples, "__getitem__")):
+            raise DataError(
+                f"data={source}: the split {given!r} is a {type(split).__name__}. "
+                "Give a dict of arrays, or a sequence of dicts."
+            )
+        if not len(examples):
+            raise DataError(f"data={source}: the split {given!r} has no examples.")
+        if not isinstance(examples[0], Mapping):
+            raise DataError(
+                f"data={source}: an example of {given!r} is a {type(examples[0]).__name__}. "
+                'Give a dict, such as {"input": x, "label": y}.'
+            )
+        splits[name] = examples
+    fingerprint = data.fingerprint or _fingerprint(splits)
+    return dataclasses.replace(data, fingerprint=fingerprint), splits
+
+
+def with_validation(
+    splits: Mapping[str, Examples], holdout: float | None, seed: int
+) -> dict[str, Examples]:
+    """The splits, with `train` and `validation` among them."""
+    result = dict(splits)
+    if "train" not in result:
+        raise DataError(f"The data has no train split, only: {', '.join(result) or 'nothing'}.")
+    if holdout is None and "validation" in result:
+        return result
+    if holdout is None and "test" in result:
+        log.warning(
+            "The data has no validation split, so its test split serves as one. A best score "
+            "picked on it is optimistic. To keep it unseen, set data.holdout=0.2."
+        )
+        return result | {"validation": result["test"]}
+    train = result["train"]
+    if len(train) < 2:
+        raise DataError("The data has one example: too few to hold some out for validation.")
+    count = min(max(round((holdout or DEFAULT_HOLDOUT) * len(train)), 1), len(train) - 1)
+    order = stream(seed, "holdout").permutation(len(train))
+    log.info("Holding out %d of %d training examples for validation.", count, len(train))
+    return result | {
+        "train": Subset(train, np.sort(order[count:])),
+        "validation": Subset(train, np.sort(order[:count])),
+    }
+
+
+def _fingerprint(splits: Mapping[str, Examples]) -> str:
+    sha = hashlib.sha256()
+    for name, examples in sorted(splits.items()):
+        sha.update(f"{name}:{len(examples)}".encode())
+        if isinstance(examples, Columns):
+            sample: list[Example] = [examples.arrays]
+        else:
+            picks = np.unique(np.linspace(0, len(examples) - 1, _SAMPLED).astype(int))
+            sample = [examples[int(index)] for index in picks]
+        for example in sample:
+            for key, value in sorted(example.items()):
+                sha.update(key.encode() + _content(value))
+    return sha.hexdigest()
+
+
+def _content(value: Any) -> bytes:
+    if isinstance(value, str | os.PathLike):
+        return os.fsencode(os.path.basename(value))  # A file may move with its data set.
+    try:
+        array = np.asarray(value)
+    except ValueError:  # ragged
+        return b"".join(map(_content, value))
+    return b"" if array.dtype == object else array.tobytes()

@@ -1,0 +1,246 @@
+"""The outer loop, on Orbit's controller. Every interval counts from step 0."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+
+from muster.contracts import tf
+from muster.data.pipeline import Arrays, prefetched
+from muster.engine.job import Job
+from muster.engine.observer import Observer
+from muster.engine.progress import Progress
+from muster.engine.rate import Rate
+from muster.engine.record import Recorder
+from muster.engine.session import Session
+from muster.engine.signals import StopRequest
+from muster.runs import checkpoints
+from muster.runs.checkpoints import Checkpoint
+from muster.runs.folder import FORMAT
+
+log = logging.getLogger("muster")
+
+
+class _End(Exception):  # noqa: N818 (no error)
+    """Leaves Orbit's loop, which has no other way to stop early."""
+
+    def __init__(self, status: str) -> None:
+        self.status = status
+
+
+@dataclasses.dataclass
+class Loop:
+    """Trains from `progress.step` to the end, logging, evaluating and saving on the way.
+
+    Attributes:
+        sha256: Of the weights in the newest checkpoint.
+        timing: As result.json reports it.
+        launched: When the run was launched, by `time.monotonic`.
+    """
+
+    job: Job
+    session: Session
+    rate: Rate
+    progress: Progress
+    recorder: Recorder
+    observer: Observer
+    stop: StopRequest
+    sha256: str | None
+    timing: dict[str, float | None]
+    launched: float
+
+    def __post_init__(self) -> None:
+        self._saved = dataclasses.asdict(self.progress)
+        self._latest: dict[str, float] = {}
+        self._inputs: np.ndarray | None = None
+        self._seconds: list[float] = []  # of each step since the last log row
+        self._first_step = self.progress.step + 1
+        self._training_s = 0.0  # without the first step, which compiles
+
+    def run(self) -> str:
+        """Returns the status that the run ends with."""
+        job, session = self.job, self.session
+        if (self.progress.ended_early_at or 0) >= job.steps:
+            return "completed"
+        step = tf.Variable(self.progress.step, dtype=tf.int64, trainable=False)
+        numbers = range(self.progress.step, job.steps)
+        with closing(prefetched(session.batches, numbers, session.runtime.threads)) as batches:
+
+            def train(count: tf.Tensor) -> None:
+                for _ in range(int(count)):
+                    self._step(batches)
+                step.assign(self.progress.step)
+
+            with _controller(step, train, self._until_due, self._evaluate) as controller:
+                controller.train_actions = (lambda _: self._do_what_is_due(controller),)
+                try:
+                    if self.progress.step:  # A signal may have cut an evaluation short.
+                        self._do_what_is_due(controller)
+                    controller.train(job.steps)
+                except _End as end:
+                    self._save()
+                    return end.status
+        return "completed"
+
+    def result(self, status: str) -> dict[str, Any]:
+        """The content of result.json."""
+        progress = self.progress
+        best = {
+            "metric": self.job.monitor,
+            "value": progress.best_value,
+            "step": progress.best_step,
+        }
+        return {
+            "format": FORMAT,
+            "status": status,
+            "step": progress.step,
+            "steps": self.job.steps,
+            "metrics": progress.metrics,
+            "best": best | {"goal": self.job.goal},
+            "examples": self.job.sizes,
+            "classes": list(self.job.spec.classes),
+            "weights_sha256": self.sha256,
+            "timing": self.timing,
+        }
+
+    def _step(self, batches: Iterator[Arrays]) -> None:
+        self._honour_signal()
+        began, number = time.monotonic(), self.progress.step
+        batch, rate = next(batches), self.rate(number)
+        figures = self.session.step(batch, number, rate)
+        self.progress.add_step(figures)
+        self._latest = {"learning_rate": rate}
+        if "loss_scale" in figures:
+            self._latest |= {"loss_scale": figures["loss_scale"], "skipped": self.progress.skipped}
+        self._inputs = batch.get("input")
+        self._time(began, time.monotonic())
+        self.observer.stepped(self.progress.step, figures["loss"])
+
+    def _time(self, began: float, ended: float) -> None:
+        self._seconds.append(ended - began)
+        if later_steps := self.progress.step - self._first_step:
+            self._training_s += ended - began
+            self.timing["examples_per_s"] = later_steps * self.job.per_update / self._training_s
+        else:
+            self.timing["first_step_s"] = ended - self.launched
+
+    def _honour_signal(self) -> None:
+        # All workers must stop at one step, whichever of them got the signal.
+        if number := self.session.runtime.devices.agree(self.stop.number):
+            self.stop.number = number
+            raise _End("stopped")
+
+    def _until_due(self, step: int) -> int:
+        trainer = self.job.trainer
+        intervals = (trainer.log_every, int(trainer.eval_every), trainer.checkpoint_every)
+        return min(every - int(step) % every for every in intervals)
+
+    def _do_what_is_due(self, controller: Any) -> None:
+        trainer, progress, step = self.job.trainer, self.progress, self.progress.step
+        last = step == self.job.steps
+        evaluate = (last or step % int(trainer.eval_every) == 0) and progress.evaluated_step != step
+        if self._latest and (evaluate or step % trainer.log_every == 0):
+            self._log()
+        if evaluate:
+            controller.evaluate()
+            if not last:
+                self._consider_ending()
+        if last or step % trainer.checkpoint_every == 0 or progress.best_step == step:
+            self._save()
+        self.recorder.result(self.result("running"))
+
+    def _consider_ending(self) -> None:
+        trainer, progress, step = self.job.trainer, self.progress, self.progress.step
+        if trainer.patience and progress.stale >= trainer.patience:
+            log.info(
+                "Stopping early: %s has not improved for %d evaluation(s).",
+                self.job.monitor,
+                progress.stale,
+            )
+            progress.ended_early_at = self.job.steps
+            raise _End("completed")
+        score = progress.metrics[self.job.monitor]
+        if score is not None and self.observer.prunes(step, score):
+            raise _End("pruned")
+
+    def _log(self) -> None:
+        seconds = float(np.mean(self._seconds))
+        speed = {"steps_per_s": 1 / seconds, "s_per_batch": seconds / self.job.trainer.accumulate}
+        figures = self.progress.take_means() | self.session.metrics.result()
+        self.session.metrics.reset()
+        self._seconds.clear()
+        self._write("train", {**figures, **self._latest, **speed})
+        if self.job.trainer.log_inputs and self._inputs is not None:
+            inputs = self._inputs.reshape(-1, *self._inputs.shape[3:])[
+                : self.job.trainer.log_inputs
+            ]
+            self.recorder.images(self.progress.step, "input", list(map(_as_pixels, inputs)))
+
+    def _evaluate(self, _steps: tf.Tensor) -> None:
+        def on_batch(done: int, batches: int) -> None:
+            self.observer.evaluating(done, batches)
+            self._honour_signal()
+
+        job = self.job
+        with self.session.for_evaluation():
+            evaluation = self.session.evaluator.evaluate(on_batch)
+        figures = evaluation.figures
+        self.progress.add_evaluation(figures, job.monitor, str(job.goal), job.trainer.min_delta)
+        self._write("validation", figures)
+        self.recorder.images(self.progress.step, "prediction", evaluation.pictures)
+
+    def _write(self, split: str, figures: dict[str, Any]) -> None:
+        row = {"step": self.progress.step, "split": split, **figures}
+        self.recorder.row(row)
+        self.progress.rows += 1
+        scores = [self.job.monitor, *list(self.job.task.scores)[:2]]
+        log.debug("%s", " ".join(f"{name}={value}" for name, value in row.items()))
+        self.observer.logged(row, list(dict.fromkeys(scores)))
+
+    def _save(self) -> None:
+        progress = dataclasses.asdict(self.progress)
+        if progress != self._saved:
+            checkpoint = Checkpoint(*self.session.snapshot(), progress)
+            self.recorder.checkpoint(checkpoint, self.job.trainer.keep_checkpoints)
+            self._saved, self.sha256 = progress, checkpoints.digest(checkpoint.weights)
+
+
+@contextmanager
+def _controller(
+    step: tf.Variable,
+    train: Callable[[tf.Tensor], None],
+    steps_per_loop: Callable[[int], int],
+    evaluate: Callable[[tf.Tensor], None],
+) -> Iterator[Any]:
+    """Orbit's controller over two functions, with its printing switched off."""
+    import orbit
+
+    class Runner(orbit.AbstractTrainer, orbit.AbstractEvaluator):  # type: ignore[misc]
+        def train(self, num_steps: tf.Tensor) -> None:
+            self.functions[0](num_steps)
+
+        def evaluate(self, num_steps: tf.Tensor) -> None:
+            self.functions[1](num_steps)
+
+    runner = Runner()
+    runner.functions = (train, evaluate)
+    printer, orbit.controller._log = orbit.controller._log, lambda _: None
+    try:
+        yield orbit.Controller(
+            global_step=step, trainer=runner, evaluator=runner, steps_per_loop=steps_per_loop
+        )
+    finally:
+        orbit.controller._log = printer
+
+
+def _as_pixels(image: np.ndarray) -> np.ndarray:
+    if image.dtype == np.uint8:
+        return image
+    low, high = float(image.min()), float(image.max())
+    return ((image - low) * 255 / max(high - low, 1e-12)).round().astype(np.uint8)

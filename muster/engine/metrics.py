@@ -1,0 +1,87 @@
+"""A task's metrics. All run on the host, on gathered batches that have lost their padding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from muster.contracts import ConfigError, DataSpec, Examples, HostMetric, Metrics, keras, tf
+from muster.engine import variables
+from muster.engine.network import wrong_kind
+from muster.engine.variables import Named
+
+Figures = dict[str, float | None]
+
+# The other columns of a row in metrics.jsonl.
+_RESERVED = ("step", "split", "loss", "learning_rate", "gradient_norm", "loss_scale")
+
+
+class MetricSet:
+    """Keras's metrics and host metrics behind one interface."""
+
+    def __init__(self, metrics: Metrics, spec: DataSpec, examples: Examples) -> None:
+        self._spec, self._examples = spec, examples
+        self._metrics: dict[str, HostMetric] = {}
+        for name, metric in metrics.items():
+            if isinstance(metric, keras.metrics.Metric):
+                metric = _KerasMetric(metric)
+            if not isinstance(metric, HostMetric):
+                raise ConfigError(f"The metric {name!r} is {wrong_kind(metric, 'metric')}")
+            self._metrics[name] = metric
+        self.reset()
+
+    def __bool__(self) -> bool:
+        return bool(self._metrics)
+
+    def reset(self) -> None:
+        for metric in self._metrics.values():
+            metric.reset(self._spec, self._examples)
+
+    def update(self, measures: Any) -> None:
+        """Takes the labels and predictions of a batch."""
+        for metric in self._metrics.values():
+            metric.update(*measures)
+
+    def result(self) -> Figures:
+        figures: Figures = {}
+        for name, metric in self._metrics.items():
+            result = metric.result()
+            for key, value in (result if isinstance(result, Mapping) else {name: result}).items():
+                if key in figures or key in _RESERVED:
+                    raise ConfigError(f"The metric name {key!r} is taken. Choose another.")
+                if np.size(value) != 1:
+                    raise ConfigError(
+                        f"The metric {key!r} gives {np.size(value)} numbers, not one."
+                    )
+                number = math.nan if value is None else float(np.reshape(value, ()))
+                figures[key] = number if math.isfinite(number) else None
+        return figures
+
+    def state(self) -> Named:
+        """The variables of the Keras metrics, so that a resume continues their interval."""
+        return {
+            f"metric/{name}/{number}": variable
+            for name, metric in self._metrics.items()
+            if isinstance(metric, _KerasMetric)
+            for number, variable in enumerate(variables.by_name(metric.inner.variables).values())
+        }
+
+
+class _KerasMetric(HostMetric):
+    def __init__(self, inner: keras.metrics.Metric) -> None:
+        self.inner = inner
+        self._update = tf.function(
+            lambda *pair: (inner.update_state(*pair), None)[1], autograph=False
+        )
+
+    def reset(self, spec: DataSpec, examples: Examples) -> None:
+        self.inner.reset_state()
+
+    def update(self, labels: Any, predictions: Any) -> None:
+        self._update(labels, predictions)
+
+    def result(self) -> Any:
+        return tf.nest.map_structure(np.asarray, self.inner.result())

@@ -1,0 +1,87 @@
+"""What the loop remembers. Each checkpoint holds a copy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from muster.engine.evaluation import DivergedError
+from muster.engine.metrics import Figures
+
+# A dynamic loss scale has fallen to 1 well before this.
+_MOST_SKIPS = 30
+
+
+@dataclass
+class Progress:
+    """The loop's state.
+
+    Attributes:
+        step: Steps taken. The data position and all randomness follow from it.
+        rows: Rows written to metrics.jsonl.
+        sums: Each figure's sum since the last log row.
+        counts: The steps in each of those sums.
+        skipped: float16 steps skipped for an overflow.
+        skipped_in_a_row: The same, since the last step that was not.
+        evaluated_step: When `metrics` were measured.
+        metrics: The last evaluation.
+        best_step: The step of the best evaluation.
+        best_value: Its score.
+        mark: The score that early stopping must see beaten.
+        stale: Evaluations since then.
+        ended_early_at: The length that the run had when it stopped early, if it did.
+    """
+
+    step: int = 0
+    rows: int = 0
+    sums: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    evaluated_step: int | None = None
+    metrics: Figures = field(default_factory=dict)
+    best_step: int | None = None
+    best_value: float | None = None
+    mark: float | None = None
+    stale: int = 0
+    ended_early_at: int | None = None
+
+    def add_step(self, figures: Mapping[str, float]) -> None:
+        """Counts a step, or raises DivergedError."""
+        bad = [name for name, value in figures.items() if not math.isfinite(value)]
+        if losses := [name for name in bad if name.startswith("loss/")] or {"loss"} & set(bad):
+            name = min(losses)
+            term = name.removeprefix("loss/")
+            raise DivergedError(f"The loss {term!r} is {figures[name]} in step {self.step + 1}.")
+        if bad and "loss_scale" not in figures:
+            raise DivergedError(f"The gradient is not finite in step {self.step + 1}.")
+        self.skipped += bool(bad)
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if bad else 0
+        if self.skipped_in_a_row >= _MOST_SKIPS:
+            raise DivergedError(
+                f"The float16 gradient has overflowed {_MOST_SKIPS} times in a row, up to step "
+                f"{self.step + 1}, with a loss scale of {figures['loss_scale']:g}."
+            )
+        self.step += 1
+        for name in figures.keys() - {*bad, "loss_scale"}:
+            self.sums[name] = self.sums.get(name, 0.0) + figures[name]
+            self.counts[name] = self.counts.get(name, 0) + 1
+
+    def take_means(self) -> dict[str, float]:
+        """The mean figures since the last call, losses first."""
+        names = sorted(self.sums, key=lambda name: (not name.startswith("loss"), name))
+        means = {name: self.sums[name] / self.counts[name] for name in names}
+        self.sums, self.counts = {}, {}
+        return means
+
+    def add_evaluation(self, figures: Figures, monitor: str, goal: str, min_delta: float) -> None:
+        self.evaluated_step, self.metrics = self.step, figures
+        score, sign = figures[monitor], 1 if goal == "max" else -1
+        self.stale += 1
+        if score is None:
+            return
+        if self.best_value is None or sign * (score - self.best_value) > 0:
+            self.best_step, self.best_value = self.step, score
+        if self.mark is None or sign * (score - self.mark) > min_delta:
+            self.mark, self.stale = score, 0

@@ -1,0 +1,114 @@
+"""Writes a run's files as it goes. On a worker that is not the chief, it writes nothing."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from muster.contracts import Data
+from muster.data.images import to_png
+from muster.runs import checkpoints
+from muster.runs.checkpoints import Checkpoint
+from muster.runs.folder import RunFolder
+from muster.runs.tensorboard import EventFile
+
+log = logging.getLogger("muster")
+
+
+class Recorder:
+    """The interface, and a silent worker's whole implementation."""
+
+    def begin(
+        self, config: Mapping[str, Any], launch: Mapping[str, Any], data: Data, step: int, rows: int
+    ) -> None:
+        """Describes the run, and drops what was logged after the checkpoint that it starts from."""
+
+    def row(self, row: Mapping[str, Any]) -> None:
+        """Logs the figures of one step and split."""
+
+    def images(self, step: int, kind: str, images: Sequence[np.ndarray]) -> None:
+        """Logs `input` images to TensorBoard, and `prediction` pictures as files too."""
+
+    def checkpoint(self, checkpoint: Checkpoint, keep: int) -> None:
+        """Saves a checkpoint, then removes those that are no longer needed."""
+
+    def result(self, result: Mapping[str, Any]) -> None:
+        """Replaces result.json."""
+
+
+class FolderRecorder(Recorder, logging.Handler):
+    """Holds log lines back until the run begins, so that a refused run leaves no trace."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        logging.Handler.__init__(self)
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._folder = folder
+        self._lines: list[str] = []
+        self._events: EventFile | None = None
+        self._saved_step: int | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(self.format(record) + "\n")
+        if self._events:
+            with suppress(OSError):  # The next row or checkpoint reports a full disk.
+                self._folder.add_log("".join(self._lines))
+                self._lines.clear()
+
+    def begin(
+        self, config: Mapping[str, Any], launch: Mapping[str, Any], data: Data, step: int, rows: int
+    ) -> None:
+        folder = self._folder
+        first = folder.environment() if folder.has_history else None
+        folder.write_config(config)
+        folder.write_environment(
+            {**first, "resumes": [*first["resumes"], {**launch, "from_step": step}]}
+            if first
+            else {**launch, "resumes": []}
+        )
+        folder.write_data(data)
+        folder.rewind(step, rows)
+        self._events = EventFile(folder.place / "tensorboard", step + 1)
+        self._saved_step = step or None
+
+    def row(self, row: Mapping[str, Any]) -> None:
+        self._folder.add_row(row)
+        figures = {name: value for name, value in row.items() if name not in ("step", "split")}
+        if self._events:
+            self._events.scalars(row["step"], row["split"], figures)
+
+    def images(self, step: int, kind: str, images: Sequence[np.ndarray]) -> None:
+        for index, pixels in enumerate(images):
+            png = to_png(pixels)
+            if kind == "prediction":
+                self._folder.write_picture(step, index, png)
+            if self._events:
+                self._events.image(step, f"{kind}/{index}", png, *pixels.shape[:2])
+
+    def checkpoint(self, checkpoint: Checkpoint, keep: int) -> None:
+        root, step = self._folder.checkpoints, checkpoint.progress["step"]
+        if step == self._saved_step:
+            checkpoints.amend(root, checkpoint.progress)
+        else:
+            checkpoints.save(root, checkpoint)
+        self._saved_step = step
+        checkpoints.prune(root, step, keep)
+
+    def result(self, result: Mapping[str, Any]) -> None:
+        self._folder.write_result(result)
+
+    @contextmanager
+    def listening(self) -> Iterator[FolderRecorder]:
+        """Copies Muster's log to run.log within the block."""
+        log.setLevel(logging.DEBUG)
+        log.addHandler(self)
+        try:
+            yield self
+        finally:
+            log.removeHandler(self)
+            if self._events:
+                with suppress(OSError):
+                    self._events.close()

@@ -1,0 +1,112 @@
+"""What may change when a run goes on, and what it keeps from its first launch."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import math
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, get_args
+
+from muster.contracts import ConfigError, DataError
+from muster.engine.job import Job
+from muster.registry import entries, keys, values
+
+# None of these changes what a step computes, beyond rounding.
+MAY_CHANGE = (
+    "run_dir",
+    "threads",
+    "strategy.*",
+    "trainer.steps",
+    "trainer.epochs",
+    "schedule.total_steps",
+    "schedule.total_epochs",
+    "trainer.eval_batch_size",
+    "trainer.checkpoint_every",
+    "trainer.keep_checkpoints",
+    "trainer.log_*",
+    "trainer.pictures",
+)
+
+log = logging.getLogger("muster")
+
+
+def differences(
+    config: Mapping[str, Any], recorded: Mapping[str, Any], allowed: tuple[str, ...]
+) -> list[str]:
+    """A line for each key that has changed and may not. A data set's place always may."""
+    new, old = keys.flatten(config), keys.flatten(recorded)
+    known = keys.params(keys.chosen(config))
+    swapped = [g for g in entries.GROUPS if new[f"{g}.name"] != old[f"{g}.name"]]
+    lines = []
+    for key, value in new.items():
+        group, _, name = key.partition(".")
+        if any(fnmatchcase(key, pattern) for pattern in allowed):
+            continue
+        if name == "name":
+            before, key = old[key], group
+        elif group in swapped or (group == "data" and _is_place(name, known[key].hint)):
+            continue
+        else:  # A key that the run's Muster did not have yet counts as at its default.
+            before = old.get(key, values.plain(known[key].default))
+        if value != before:
+            lines.append(f"  {key}: {values.show(before)} -> {values.show(value)}")
+    return lines
+
+
+def continued(config: Mapping[str, Any], recorded: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """The config with which to go on: each `auto` is what it came to at first."""
+    result = copy.deepcopy(dict(config))
+    if result["threads"] == "auto":
+        result["threads"] = recorded["threads"]
+    elif result["threads"] != recorded["threads"]:
+        log.warning("With other threads, the weights will differ by rounding from an unbroken run.")
+    if result["trainer"]["eval_every"] == "auto":
+        result["trainer"]["eval_every"] = recorded["trainer"]["eval_every"]
+    if result["schedule"]["total_steps"] == "auto":
+        for name in ("total_steps", "total_epochs"):
+            result["schedule"][name] = recorded["schedule"][name]
+    if lines := differences(result, recorded, MAY_CHANGE):
+        raise ConfigError(
+            f"{where} holds a run with other settings:\n" + "\n".join(lines) + "\n"
+            "  Choose another run_dir. To start from its weights, add "
+            f"trainer.warm_start={where}"
+        )
+    return result
+
+
+def resolved(job: Job, threads: int) -> Job:
+    """The job with each `auto` of the loop worked out, as config.yaml records it."""
+    config = copy.deepcopy(dict(job.config))
+    config["threads"] = threads
+    if config["trainer"]["eval_every"] == "auto":
+        config["trainer"]["eval_every"] = math.ceil(job.steps / 5)
+    if config["schedule"]["total_steps"] == "auto":
+        config["schedule"]["total_steps"] = job.steps
+    return job.with_config(config)
+
+
+def data_summary(job: Job) -> dict[str, Any]:
+    """What environment.json records of the data."""
+    return {
+        "fingerprint": job.data.fingerprint,
+        "examples": job.sizes,
+        "classes": list(job.spec.classes),
+        "input_shape": list(job.spec.input_shape),
+    }
+
+
+def check_data(job: Job, recorded: Mapping[str, Any], whose: str) -> None:
+    """Refuses data other than that which `data_summary` once described."""
+    now = data_summary(job)
+    lines = [f"  {key}: {recorded[key]} -> {now[key]}" for key in now if now[key] != recorded[key]]
+    if lines:
+        raise DataError(
+            f"The data's images, labels or splits differ from {whose}:\n" + "\n".join(lines)
+        )
+
+
+def _is_place(name: str, hint: Any) -> bool:
+    return name == "path" or Path in (hint, *get_args(hint))

@@ -1,0 +1,28 @@
+"""Loss scaling, which keeps small float16 gradients from vanishing."""
+
+from __future__ import annotations
+
+from muster.contracts import tf
+
+FIRST_SCALE = 2.0**15
+GROWTH_STEPS = 2000
+
+
+class LossScale:
+    """A fixed factor, or a `dynamic` one that follows the largest that does not overflow."""
+
+    def __init__(self, setting: float | str) -> None:
+        self._dynamic = setting == "dynamic"
+        start = FIRST_SCALE if self._dynamic else float(setting)
+        self.factor = tf.Variable(start, trainable=False, name="loss_scale")
+        self.good_steps = tf.Variable(0, trainable=False, name="good_steps")
+
+    def update(self, finite: tf.Tensor) -> None:
+        """On a replica: halves after an overflow, and doubles after a long run without one."""
+        if not self._dynamic:
+            return
+        good = tf.where(finite, self.good_steps + 1, 0)
+        grow = good >= GROWTH_STEPS
+        doubled = tf.where(grow & tf.math.is_finite(self.factor * 2), self.factor * 2, self.factor)
+        self.factor.assign(tf.where(finite, doubled, tf.maximum(self.factor / 2, 1.0)))
+        self.good_steps.assign(tf.where(grow, 0, good))

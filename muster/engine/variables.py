@@ -1,0 +1,96 @@
+"""Variables by name, and their values as NumPy arrays."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from muster.contracts import ConfigError, DataError, tf
+from muster.contracts.errors import some
+
+Named = dict[str, "tf.Variable"]
+
+log = logging.getLogger("muster")
+
+
+def by_name(variables: Iterable[tf.Variable], prefix: str = "") -> Named:
+    """Names such as `head/conv/kernel`. A name that recurs is numbered."""
+    named = {}
+    seen: Counter[str] = Counter()
+    for variable in variables:
+        name = variable.name.rpartition(":")[0] or variable.name
+        seen[name] += 1
+        named[prefix + (name if seen[name] == 1 else f"{seen[name]}:{name}")] = variable
+    return named
+
+
+def matching(names: Iterable[str], pattern: str, key: str) -> list[str]:
+    """The names that a user's pattern is found in. Finding none is an error."""
+    names = list(names)
+    found = [name for name in names if re.search(pattern, name)]
+    if not found:
+        raise ConfigError(
+            f"{key}: {pattern!r} matches no variable. Their names are like "
+            f"{some(names[:: max(len(names) // 4, 1)])}."
+        )
+    return found
+
+
+def size(variables: Iterable[tf.Variable]) -> int:
+    return sum(variable.shape.num_elements() for variable in variables)
+
+
+def read(variables: Mapping[str, tf.Variable]) -> dict[str, np.ndarray]:
+    """The values on the first local replica. The step keeps all replicas equal."""
+    return {name: np.array(_copies(variable)[0].numpy()) for name, variable in variables.items()}
+
+
+def write(variables: Mapping[str, tf.Variable], values: Mapping[str, np.ndarray]) -> None:
+    """Sets every variable, on every local replica."""
+    misfits = [
+        name
+        for name, variable in variables.items()
+        if name not in values or values[name].shape != tuple(variable.shape)
+    ]
+    if misfits:
+        raise DataError(
+            f"The checkpoint does not fit: it lacks, or has another shape for, {some(misfits)}. "
+            "Has the code of a component changed?"
+        )
+    for name, variable in variables.items():
+        for copy in _copies(variable):
+            copy.assign(values[name])
+
+
+def load_what_fits(variables: Named, values: Mapping[str, np.ndarray], source: str) -> None:
+    """Sets the variables whose name and shape match, and lists the rest."""
+    shared = [name for name in variables if name in values]
+    fitting = {n: variables[n] for n in shared if values[n].shape == tuple(variables[n].shape)}
+    if not fitting:
+        raise ConfigError(
+            f"{source}: none of its {len(values)} weights fits this model.\n"
+            f"  It has {some(values, 3)}.\n  The model has {some(variables, 3)}."
+        )
+    write(fitting, values)
+    log.info("Loaded %d of the model's %d variables from %s.", len(fitting), len(variables), source)
+    lists = {
+        "Not loaded, for another shape": [name for name in shared if name not in fitting],
+        "Not in those weights, so left as initialised": [n for n in variables if n not in values],
+        "In those weights but not in the model": [name for name in values if name not in variables],
+    }
+    for (label, names), level in zip(
+        lists.items(), (logging.WARNING, logging.INFO, logging.INFO), strict=True
+    ):
+        if names:
+            log.log(level, "%s: %s.", label, some(names, 3))
+            log.debug("%s: %s.", label, ", ".join(names))
+
+
+def _copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
+    if isinstance(variable, tf.distribute.DistributedValues):
+        return tuple(variable.values)
+    return (variable,)

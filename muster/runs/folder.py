@@ -1,0 +1,164 @@
+"""The run folder: its files, and who may write them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+
+from muster.contracts import ConfigError, Data, DataError, DataSpec
+from muster.runs import lock
+from muster.runs.files import Place, to_json
+
+FORMAT = 1
+
+
+def check_format(content: Mapping[str, Any], place: Place) -> None:
+    """Refuses a file that a later Muster wrote."""
+    if content.get("format") != FORMAT:
+        raise DataError(
+            f"{place} has format {content.get('format')}, and this Muster reads format {FORMAT}. "
+            "If a later version wrote it, upgrade."
+        )
+
+
+def fresh_place(parent: str, label: str) -> Place:
+    """A folder name that sorts by time, and that no other launch will pick."""
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-{secrets.token_hex(3)}"
+    return Place(os.path.abspath(parent)) / name
+
+
+@contextmanager
+def claimed(place: Place, key: str, marker: str) -> Iterator[None]:
+    """Makes and locks a folder. If nothing is then written to it, it is removed again.
+
+    Args:
+        place: The folder.
+        key: The setting that named it, for messages.
+        marker: The file by which a folder that is not empty shows itself to be Muster's.
+    """
+    with ExitStack() as stack:
+        try:
+            existed = place.exists()
+            others = [name for name in place.names() if not name.startswith(".")]
+            if others and marker not in others:
+                raise ConfigError(
+                    f"{key}={place}: this folder holds other files, such as {others[0]}. "
+                    "Name a new or empty one."
+                )
+            place.make_folder()
+            stack.enter_context(lock.held(place))
+        except OSError as error:
+            raise ConfigError(f"{key}={place}: cannot write there: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                if place.names() == [lock.NAME]:
+                    (place / lock.NAME if existed else place).remove()
+
+
+class RunFolder:
+    """Reads and writes one run's files."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.checkpoints = place / "checkpoints"
+
+    @classmethod
+    def open(cls, path: str) -> RunFolder:
+        """The run at `path`, or an error if there is none."""
+        folder = cls(Place(path if "://" in path else os.path.abspath(os.path.expanduser(path))))
+        if not folder.started:
+            raise ConfigError(f"{path} is not a run folder: it has no config.yaml.")
+        return folder
+
+    @property
+    def started(self) -> bool:
+        return (self.place / "config.yaml").exists()
+
+    @property
+    def has_history(self) -> bool:
+        """Whether the files that describe a run were all written, `result.json` being last."""
+        return (self.place / "result.json").exists() or self.checkpoints.exists()
+
+    def config(self) -> dict[str, Any]:
+        place = self.place / "config.yaml"
+        try:
+            config = yaml.safe_load(place.read())
+        except (OSError, yaml.YAMLError) as error:
+            raise DataError(f"Cannot read {place}: {error}") from None
+        sections = ("task", "model", "data", "optimizer", "schedule", "strategy", "trainer")
+        for section in sections:
+            value = config.get(section) if isinstance(config, dict) else None
+            if not isinstance(value, dict) or "name" not in value:
+                raise DataError(f"{place} is not a run's config: it has no {section}.name.")
+        return dict(config)
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        # Without its own place, so that the folder can move and the file can start a new run.
+        portable = OmegaConf.create({**config, "run_dir": None})
+        (self.place / "config.yaml").write(OmegaConf.to_yaml(portable).encode())
+
+    def environment(self) -> dict[str, Any]:
+        return self._read("environment.json")
+
+    def write_environment(self, environment: Mapping[str, Any]) -> None:
+        self._write("environment.json", environment)
+
+    def result(self) -> dict[str, Any]:
+        return self._read("result.json")
+
+    def write_result(self, result: Mapping[str, Any]) -> None:
+        self._write("result.json", result)
+
+    def spec(self) -> DataSpec:
+        return DataSpec(**self._read("data.json")["spec"])
+
+    def write_data(self, data: Data) -> None:
+        problems = [dataclasses.asdict(problem) for problem in data.problems]
+        self._write("data.json", {"spec": dataclasses.asdict(data.spec), "problems": problems})
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The rows of `metrics.jsonl`, up to a line that a crash has cut short."""
+        place = self.place / "metrics.jsonl"
+        rows = []
+        for line in place.read().splitlines() if place.exists() else []:
+            try:
+                rows.append(json.loads(line))
+            except ValueError:
+                break
+        return rows
+
+    def add_row(self, row: Mapping[str, Any]) -> None:
+        (self.place / "metrics.jsonl").append(to_json(row))
+
+    def rewind(self, step: int, row_count: int) -> None:
+        """Drops what was logged after a checkpoint, since those steps will be taken again."""
+        (self.place / "metrics.jsonl").write(b"".join(map(to_json, self.rows()[:row_count])))
+        for name in (self.place / "images").names():
+            number = name.removeprefix("step-")
+            if number.isdigit() and int(number) > step:
+                (self.place / "images" / name).remove()
+
+    def write_picture(self, step: int, index: int, png: bytes) -> None:
+        (self.place / "images" / f"step-{step:07d}" / f"{index:03d}.png").write(png)
+
+    def add_log(self, text: str) -> None:
+        (self.place / "run.log").append(text.encode(errors="backslashreplace"))
+
+    def _read(self, name: str) -> dict[str, Any]:
+        content = (self.place / name).read_json()
+        check_format(content, self.place / name)
+        return content
+
+    def _write(self, name: str, content: Mapping[str, Any]) -> None:
+        (self.place / name).write_json({"format": FORMAT, **content})

@@ -1,0 +1,161 @@
+"""The table of registered components."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from muster.contracts import ConfigError, Task, Trainer
+from muster.contracts.errors import suggest
+from muster.registry import schema, values
+from muster.registry.schema import REQUIRED, Param
+from muster.registry.shared import COMMON
+
+GROUPS = ("task", "model", "data", "optimizer", "schedule", "strategy", "trainer")
+PARTS = ("backbone", "loss", "metric")
+
+# What the engine passes by position. An entry takes as many as it needs, from the left.
+_SUPPLIED = {
+    "model": ("spec",),
+    "data": ("trained_spec",),
+    "optimizer": ("learning_rate",),
+    "schedule": ("total_steps", "warmup_steps"),
+}
+_BASES = {"task": Task, "trainer": Trainer}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A registered component.
+
+    Attributes:
+        kind: Its config group, or its kind of part.
+        name: What the user types to choose it.
+        target: The function or class.
+        own: The settings in its signature.
+        params: Those, and the ones common to its group.
+        defaults: Its choices for other groups, and its values for other keys.
+    """
+
+    kind: str
+    name: str
+    target: Callable[..., Any]
+    own: Mapping[str, Param]
+    params: Mapping[str, Param]
+    defaults: Mapping[str, Any]
+
+    @property
+    def summary(self) -> str:
+        return schema.summary(self.target)
+
+    @property
+    def location(self) -> str:
+        try:
+            return f"{inspect.getsourcefile(self.target)}:{inspect.getsourcelines(self.target)[1]}"
+        except (OSError, TypeError):
+            return self.target.__module__
+
+    def build(self, settings: Mapping[str, Any], *supplied: Any) -> Any:
+        """Calls the target with the engine's arguments and its own, validated, settings."""
+        keywords = {}
+        for name, param in self.own.items():
+            value = settings[name]
+            as_it_is = value is None or (self.kind == "schedule" and schema.epochs_name(name))
+            keywords[name] = value if as_it_is else values.parse(param.hint, value, external=False)
+        return self.target(*supplied[: len(schema.positional_params(self.target))], **keywords)
+
+
+_table: dict[str, dict[str, Entry]] = {kind: {} for kind in GROUPS + PARTS}
+
+
+def of_kind(kind: str) -> Mapping[str, Entry]:
+    """All entries of a kind, by name."""
+    if kind not in _table:
+        raise ConfigError(f"There is no kind of component {kind!r}.{suggest(kind, _table)}")
+    return dict(sorted(_table[kind].items()))
+
+
+def find(kind: str, name: str) -> Entry:
+    """One entry, or an error that lists the choices."""
+    known = of_kind(kind)
+    if name not in known:
+        raise ConfigError(
+            f"There is no {kind} {name!r}.{suggest(name, known)}\n"
+            f"  Choices: {', '.join(known) or 'none'}. To add your own, use --plugin FILE."
+        )
+    return known[name]
+
+
+def build(config: Mapping[str, Any], group: str, *supplied: Any) -> Any:
+    """Builds the entry that a validated config has chosen for a group."""
+    return find(group, config[group]["name"]).build(config[group], *supplied)
+
+
+def add(
+    kind: str, target: Callable[..., Any], name: str | None, defaults: Mapping[str, Any]
+) -> None:
+    """Registers a component. Running the same definition again replaces it."""
+    name = name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", target.__name__).lower()
+    try:
+        if not re.fullmatch(r"[A-Za-z_][\w-]*", name, re.ASCII):
+            raise TypeError("a name has only letters, digits, '_' and '-', and a letter first")
+        _check_signature(kind, target)
+        own = schema.keyword_params(target) if kind in GROUPS else {}
+        entry = Entry(kind, name, target, own, _with_common(kind, target, own), dict(defaults))
+    except TypeError as error:
+        raise ConfigError(f"Cannot register the {kind} {name!r}: {error}.") from None
+    earlier = _table[kind].get(name)
+    if earlier and _identity(earlier.target) != _identity(target):
+        raise ConfigError(
+            f"Two components are registered as the {kind} {name!r}:\n"
+            f"  {earlier.location}\n  {entry.location}\n"
+            f'  Rename yours, as in @register.{kind}(name="my_{name}").'
+        )
+    _table[kind][name] = entry
+
+
+def _identity(target: Callable[..., Any]) -> tuple[str, str]:
+    return target.__module__, target.__qualname__
+
+
+def _check_signature(kind: str, target: Callable[..., Any]) -> None:
+    if (base := _BASES.get(kind)) and inspect.isclass(target):
+        if not issubclass(target, base):
+            raise TypeError(f"it must be a subclass of muster.{base.__name__}")
+        if inspect.isabstract(target):
+            raise TypeError(f"it must define {', '.join(target.__abstractmethods__)}")  # type: ignore[attr-defined]
+        fields = [n for n, h in inspect.get_annotations(target).items() if "ClassVar" not in str(h)]
+        if fields and not {"__dataclass_fields__", "__init__"} & vars(target).keys():
+            raise TypeError(
+                f"for {fields[0]!r} to be a setting, put @dataclass(frozen=True, kw_only=True) "
+                "below the register decorator"
+            )
+    if kind in GROUPS:
+        supplied = _SUPPLIED.get(kind, ())
+        given = schema.positional_params(target)
+        # A default on a supplied parameter would never be used: it was meant as a setting.
+        meant = [p for p in given if p.default is not REQUIRED and kind in ("data", "schedule")]
+        if extra := [p for p in meant if p.kind is not p.POSITIONAL_ONLY] + given[len(supplied) :]:
+            raise TypeError(
+                f"the engine passes ({', '.join(supplied)}) by position, and settings such as "
+                f"{extra[0].name!r} must be keyword-only: put * before them, or use "
+                "@dataclass(frozen=True, kw_only=True)"
+            )
+        if kind == "optimizer" and not given:
+            raise TypeError("its first parameter must be the learning rate, by position")
+
+
+def _with_common(kind: str, target: Callable[..., Any], own: dict[str, Param]) -> dict[str, Param]:
+    common = schema.keyword_params(COMMON[kind]) if kind in COMMON else {}
+    if clash := common.keys() & own.keys():
+        raise TypeError(f"every {kind} already has the setting {min(clash)!r}")
+    if kind == "optimizer":
+        rate = schema.positional_params(target)[0].default
+        if rate is not REQUIRED:
+            common["learning_rate"] = dataclasses.replace(common["learning_rate"], default=rate)
+        return common | own
+    return schema.with_epoch_twins(own | common) if kind == "schedule" else own | common

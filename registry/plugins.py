@@ -1,0 +1,132 @@
+"""Imports the modules whose decorators fill the registry."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from muster.contracts import ConfigError
+from muster.registry import entries
+
+_BUILT_IN = ("muster.tasks", "muster.models", "muster.optimizers", "muster.engine.entries")
+
+_named: list[str] = []
+_importing = 0
+
+
+def load(plugins: Iterable[str] = ()) -> None:
+    """Loads the built-in components, those of installed packages, and the named ones."""
+    load_built_in()
+    _load_installed()
+    for plugin in plugins:
+        _load_named(plugin)
+
+
+def load_built_in() -> None:
+    """Loads Muster's own components."""
+    for module in _BUILT_IN:
+        importlib.import_module(module)
+
+
+def importing() -> bool:
+    """Whether a plug-in is being imported, so that a bare `muster.main()` in it must not run."""
+    return _importing > 0
+
+
+def in_use() -> list[str]:
+    """The files and modules that another process must load to have the same components."""
+    found = list(_named)
+    installed = {point.module.partition(".")[0] for point in _entry_points()}
+    for kind in entries.GROUPS + entries.PARTS:
+        for entry in entries.of_kind(kind).values():
+            name = entry.target.__module__
+            file = getattr(sys.modules.get(name), "__file__", None)
+            if file and name.partition(".")[0] not in {"muster", *installed}:
+                found.append(name if "." in name else os.path.abspath(file))
+    return list(dict.fromkeys(found))
+
+
+@cache
+def _entry_points() -> tuple[importlib.metadata.EntryPoint, ...]:
+    return tuple(importlib.metadata.entry_points(group="muster.plugins"))
+
+
+def _load_installed() -> None:
+    for point in _entry_points():
+        _import(point.module)
+
+
+def _load_named(plugin: str) -> None:
+    if plugin.endswith(".py") or os.sep in plugin:
+        path = Path(plugin).expanduser().absolute()
+        if not path.is_file():
+            raise ConfigError(f"--plugin {plugin}: there is no file {path}.")
+        plugin = os.path.abspath(path)
+        _import_file(Path(plugin))
+    else:
+        _search_last(os.getcwd())
+        try:
+            _import(plugin)
+        except ModuleNotFoundError as error:
+            if not f"{plugin}.".startswith(f"{error.name}."):
+                raise
+            raise ConfigError(
+                f"--plugin {plugin}: there is no such module here. A file's name must end in .py."
+            ) from None
+        file = getattr(sys.modules[plugin], "__file__", None)
+        if file and Path(file).parent == Path.cwd():
+            plugin = file  # so that it is found again from another folder
+    if plugin not in _named:
+        _named.append(plugin)
+
+
+def _search_last(folder: str) -> None:
+    # A plug-in may import its neighbours, but they must not shadow installed packages.
+    if folder not in sys.path:
+        sys.path.append(folder)
+
+
+def _import(module: str) -> None:
+    global _importing
+    _importing += 1
+    try:
+        importlib.import_module(module)
+    finally:
+        _importing -= 1
+
+
+def _import_file(path: Path) -> None:
+    real = os.path.realpath(path)
+    for module in list(sys.modules.values()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if file and os.path.basename(file) == path.name and os.path.realpath(file) == real:
+            return
+    _search_last(str(path.parent))
+    importlib.invalidate_caches()
+    # Under its own name where that leads to it, so that a neighbour's import finds it loaded.
+    name = path.stem
+    spec = importlib.util.find_spec(name) if name.isidentifier() else None
+    if not (spec and spec.origin and os.path.realpath(spec.origin) == real):
+        name = f"muster_plugin_{hashlib.sha256(real.encode()).hexdigest()[:12]}"
+        spec = importlib.util.spec_from_file_location(name, path)
+        if spec is None:
+            raise ConfigError(f"--plugin {path}: not a Python file.")
+        sys.meta_path.append(_OneModule(spec))
+    _import(name)
+
+
+class _OneModule:
+    """An import finder that knows one file."""
+
+    def __init__(self, spec: importlib.machinery.ModuleSpec) -> None:
+        self._spec = spec
+
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+        return self._spec if name == self._spec.name else None

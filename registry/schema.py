@@ -1,0 +1,119 @@
+"""Reads a component's settings from its signature and docstring."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, get_origin
+
+import docstring_parser
+
+from muster.contracts.bounds import NonNegative
+from muster.registry import values
+
+REQUIRED: Any = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Param:
+    """One setting."""
+
+    name: str
+    hint: Any
+    default: Any
+    description: str
+
+
+def keyword_params(target: Callable[..., Any]) -> dict[str, Param]:
+    """The settings of a function or class. Raises TypeError if one cannot be a setting."""
+    descriptions = _descriptions(target)
+    params = {}
+    for name, parameter in inspect.signature(target).parameters.items():
+        if parameter.kind is not parameter.KEYWORD_ONLY:
+            continue
+        if name == "name":
+            raise TypeError("'name' holds the entry's own name. Call the parameter something else")
+        default = _default(target, parameter)
+        try:
+            hint = _hint(target, parameter, default)
+            values.describe(hint)
+        except (TypeError, NameError, IndexError) as error:
+            raise TypeError(
+                f"parameter {name!r}: {error}. Annotate it with bool, int, float, str, Path or "
+                "Literal, or a list, tuple, dict or union of those"
+            ) from None
+        params[name] = Param(name, hint, default, descriptions.get(name, ""))
+    return params
+
+
+def positional_params(target: Callable[..., Any]) -> list[inspect.Parameter]:
+    """The parameters that the engine supplies."""
+    return [
+        parameter
+        for parameter in inspect.signature(target).parameters.values()
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
+
+
+def summary(target: Callable[..., Any]) -> str:
+    """The docstring's first paragraph."""
+    doc = inspect.cleandoc(target.__doc__ or "")
+    generated = doc.startswith(f"{target.__name__}(")  # by @dataclass
+    return "" if generated else " ".join(doc.split("\n\n")[0].split())
+
+
+def epochs_name(name: str) -> str | None:
+    """`warmup_epochs` for `warmup_steps`, and None for what is no length in steps."""
+    return name.removesuffix("steps") + "epochs" if name.split("_")[-1] == "steps" else None
+
+
+def with_epoch_twins(params: dict[str, Param]) -> dict[str, Param]:
+    """Adds, after each length in steps, the same length in epochs."""
+    result = {}
+    for name, param in params.items():
+        result[name] = param
+        if (twin := epochs_name(name)) and twin not in params:
+            many = get_origin(param.hint) in (list, tuple, Sequence)
+            hint = (Sequence[NonNegative] if many else NonNegative) | None
+            result[twin] = Param(twin, hint, None, f"`{name}` in epochs.")
+    return result
+
+
+def _default(target: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    if dataclasses.is_dataclass(target):
+        for field in dataclasses.fields(target):
+            if field.name == parameter.name and callable(field.default_factory):
+                return field.default_factory()
+    return parameter.default
+
+
+def _hint(target: Callable[..., Any], parameter: inspect.Parameter, default: Any) -> Any:
+    hint = parameter.annotation
+    if hint is parameter.empty:
+        if default is REQUIRED or default is None:
+            raise TypeError("it has no annotation")
+        return type(default)
+    if not isinstance(hint, str):
+        return hint
+    # `typing.get_type_hints` would evaluate the return type too, and so load TensorFlow.
+    if inspect.isclass(target):
+        owners = (c for c in target.__mro__ if parameter.name in inspect.get_annotations(c))
+        scope = vars(sys.modules[next(owners, target).__module__])
+    else:
+        scope = inspect.unwrap(target).__globals__
+    return eval(hint, dict(scope))
+
+
+def _descriptions(target: Callable[..., Any]) -> dict[str, str]:
+    owners = reversed(target.__mro__[:-1]) if inspect.isclass(target) else [target]
+    found = {}
+    for owner in owners:
+        try:
+            doc = docstring_parser.parse(owner.__doc__ or "", docstring_parser.Style.GOOGLE)
+        except docstring_parser.ParseError:
+            continue
+        found |= {p.arg_name: " ".join((p.description or "").split()) for p in doc.params}
+    return found

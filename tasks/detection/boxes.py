@@ -1,0 +1,66 @@
+"""Box geometry, matching and coding on the device, with static shapes."""
+
+from __future__ import annotations
+
+import math
+
+from muster.contracts import tf
+
+BACKGROUND = -1
+IGNORED = -2
+
+_LARGEST_LOG_RATIO = math.log(1000 / 16)
+
+
+def iou(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    """Intersection over union of two sets of boxes whose leading axes broadcast."""
+    a_top, a_left, a_bottom, a_right = tf.unstack(first, axis=-1)
+    b_top, b_left, b_bottom, b_right = tf.unstack(second, axis=-1)
+    height = tf.nn.relu(tf.minimum(a_bottom, b_bottom) - tf.maximum(a_top, b_top))
+    width = tf.nn.relu(tf.minimum(a_right, b_right) - tf.maximum(a_left, b_left))
+    both = height * width
+    areas = (a_bottom - a_top) * (a_right - a_left) + (b_bottom - b_top) * (b_right - b_left)
+    return tf.math.divide_no_nan(both, areas - both)
+
+
+def match(
+    anchors: tf.Tensor, objects: tf.Tensor, present: tf.Tensor, positive: float, negative: float
+) -> tf.Tensor:
+    """For each image and anchor: the index of its object, BACKGROUND or IGNORED.
+
+    Args:
+        anchors: [anchor, 4].
+        objects: [image, object, 4], padded.
+        present: [image, object], false for the padding.
+        positive: The overlap from which an anchor belongs to its best object.
+        negative: The overlap below which it is background.
+    """
+    overlaps = tf.where(present[..., None], iou(objects[:, :, None], anchors), 0.0)
+    best = tf.reduce_max(overlaps, axis=1)
+    nearest = tf.argmax(overlaps, axis=1, output_type=tf.int32)
+    matches = tf.where(best >= positive, nearest, tf.where(best < negative, BACKGROUND, IGNORED))
+    # Each object also claims its best anchor. Of two that claim the same, the first wins.
+    count = objects.shape[1]
+    favourite = tf.argmax(overlaps, axis=2, output_type=tf.int32)
+    claims = (favourite[..., None] == tf.range(anchors.shape[0])) & present[..., None]
+    claimant = tf.reduce_min(tf.where(claims, tf.range(count)[:, None], count), axis=1)
+    return tf.where(claimant < count, claimant, matches)
+
+
+def encode(boxes: tf.Tensor, anchors: tf.Tensor) -> tf.Tensor:
+    """Boxes as the shift of each anchor's centre, in anchor sizes, and the log of its stretch."""
+    (centre, size), (anchor_centre, anchor_size) = _centred(boxes), _centred(anchors)
+    stretch = tf.math.log(tf.maximum(size, 1e-8) / anchor_size)
+    return tf.concat([(centre - anchor_centre) / anchor_size, stretch], axis=-1)
+
+
+def decode(codes: tf.Tensor, anchors: tf.Tensor) -> tf.Tensor:
+    """The inverse of `encode`, with the stretch capped."""
+    anchor_centre, anchor_size = _centred(anchors)
+    centre = anchor_centre + codes[..., :2] * anchor_size
+    half = tf.exp(tf.minimum(codes[..., 2:], _LARGEST_LOG_RATIO)) * anchor_size / 2
+    return tf.concat([centre - half, centre + half], axis=-1)
+
+
+def _centred(boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    return (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
