@@ -31,7 +31,7 @@ def takes_text(key: str) -> bool:
 
 def flatten(config: Mapping[str, Any]) -> Config:
     """The config by dotted key. A setting that is itself a mapping stays whole."""
-    flat = {}
+    flat: Config = {}
     for key, value in config.items():
         if key in GROUPS and isinstance(value, Mapping):
             flat |= {f"{key}.{name}": item for name, item in value.items()}

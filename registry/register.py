@@ -25,7 +25,7 @@ class _Decorator:
 
     @overload
     def __call__(
-        self, *, name: str | None = None, defaults: Mapping[str, Any] | None = None
+        self, /, *, name: str | None = None, defaults: Mapping[str, Any] | None = None
     ) -> Callable[[_Target], _Target]: ...
 
     def __call__(

@@ -109,7 +109,7 @@ def _hint(target: Callable[..., Any], parameter: inspect.Parameter, default: Any
 
 def _descriptions(target: Callable[..., Any]) -> dict[str, str]:
     owners = reversed(target.__mro__[:-1]) if inspect.isclass(target) else [target]
-    found = {}
+    found: dict[str, str] = {}
     for owner in owners:
         try:
             doc = docstring_parser.parse(owner.__doc__ or "", docstring_parser.Style.GOOGLE)

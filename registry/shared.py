@@ -22,6 +22,8 @@ class RunSettings:
             device's fast type.
         deterministic: Use only ops that repeat bit for bit. `auto` does on the CPU.
         threads: CPU threads for each op. `auto` is one for each available core.
+        mlflow: Mirror the run to MLflow, where MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME
+            say. Needs the `mlflow` extra.
     """
 
     seed: Annotated[int, Ge(0), Lt(2**32)] = 0
@@ -29,6 +31,7 @@ class RunSettings:
     precision: Literal["float32", "mixed", "float16", "bfloat16"] = "float32"
     deterministic: bool | Literal["auto"] = "auto"
     threads: PositiveInt | Literal["auto"] = "auto"
+    mlflow: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from muster.contracts import DataError
 
@@ -57,7 +57,7 @@ def probe(path: Path) -> ImageFile:
             sideways = orientation in (5, 6, 7, 8) and image.format != "TIFF"
             image.draft(None, (1, 1))  # A JPEG is still read to its end, but at an eighth the size.
             image.load()
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise DataError("not an image of a known format") from None
     except _UNREADABLE as error:
         raise DataError(getattr(error, "strerror", None) or str(error)) from None

@@ -243,4 +243,4 @@ def _as_pixels(image: np.ndarray) -> np.ndarray:
     if image.dtype == np.uint8:
         return image
     low, high = float(image.min()), float(image.max())
-    return ((image - low) * 255 / max(high - low, 1e-12)).round().astype(np.uint8)
+    return np.asarray(np.round((image - low) * 255 / max(high - low, 1e-12)), np.uint8)

@@ -52,11 +52,12 @@ class MetricSet:
             for key, value in (result if isinstance(result, Mapping) else {name: result}).items():
                 if key in figures or key in _RESERVED:
                     raise ConfigError(f"The metric name {key!r} is taken. Choose another.")
+                value = math.nan if value is None else value
                 if np.size(value) != 1:
                     raise ConfigError(
                         f"The metric {key!r} gives {np.size(value)} numbers, not one."
                     )
-                number = math.nan if value is None else float(np.reshape(value, ()))
+                number = float(np.reshape(value, ()))
                 figures[key] = number if math.isfinite(number) else None
         return figures
 

@@ -18,6 +18,7 @@ from muster.registry import entries, keys, values
 MAY_CHANGE = (
     "run_dir",
     "threads",
+    "mlflow",
     "strategy.*",
     "trainer.steps",
     "trainer.epochs",

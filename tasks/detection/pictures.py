@@ -31,7 +31,7 @@ def side_by_side(
     truth = Truth.of(example)
     marks = np.where(truth.crowd, " (crowd)", np.where(truth.difficult, " (difficult)", ""))
     shown = np.flatnonzero(prediction["scores"] >= LOWEST_SCORE)[::-1]  # the best on top
-    scores = [f" {score:.2f}" for score in prediction["scores"][shown]]
+    scores = [f": {score:.2f}" for score in prediction["scores"][shown]]
     panels = {
         "truth": (truth.boxes, truth.labels, marks.tolist()),
         f"predicted, score {LOWEST_SCORE} or more": (
