@@ -1,6 +1,6 @@
 """Muster, an experiment runner for TensorFlow. These names are the whole public API."""
 
-from muster.cli.api import main, train
+from muster.cli.api import list_runs, main, train
 from muster.contracts import (
     Batch,
     ConfigError,
@@ -40,6 +40,7 @@ __all__ = [
     "Task",
     "Trainer",
     "keras",
+    "list_runs",
     "main",
     "next_seed",
     "register",

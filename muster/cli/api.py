@@ -1,14 +1,17 @@
-"""The two ways in: the command line, and a call from Python."""
+"""The two ways in: the command line, and calls from Python."""
 
 from __future__ import annotations
 
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from muster.contracts import MusterError
+from muster.contracts import ConfigError, MusterError
 from muster.registry import plugins
+
+if TYPE_CHECKING:
+    import pandas
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -55,3 +58,24 @@ def train(*arguments: str) -> dict[str, Any]:
 
     with terminal.showing_log():
         return training.from_python(list(arguments))
+
+
+def list_runs(*paths: str | os.PathLike[str]) -> pandas.DataFrame:
+    """The runs under some folders, one to a row, the best of each ranking first.
+
+    Args:
+        *paths: Runs, sweeps, or folders of them. By default, `runs` and `sweeps`.
+
+    Returns:
+        The columns of `muster runs`, with every setting and `metrics.NAME` for each figure of
+        the last evaluation. Scores are comparable only where `ranking` is the same.
+
+    Raises:
+        ConfigError: If a path is no folder. A damaged run is a row with that status.
+    """
+    from muster.cli import columns
+    from muster.runs import compare, index
+
+    if odd := [path for path in paths if not isinstance(path, str | os.PathLike)]:
+        raise ConfigError(f"muster.list_runs takes each path as one argument, not {odd[0]!r}.")
+    return columns.frame(compare.ranked(index.find([os.fspath(path) for path in paths])))

@@ -16,6 +16,8 @@ COMMANDS = {
     "list": ("listing.command", "[GROUP [ENTRY]]", "show the groups, or an entry's settings"),
     "resume": ("recorded.resume", "RUN [KEY=VALUE ...]", "go on with a run, or extend it"),
     "evaluate": ("recorded.evaluate", "RUN [KEY=VALUE ...]", "score a run's checkpoint"),
+    "runs": ("runs.command", "[PATH ...]", "list, compare and tag runs"),
+    "report": ("report.command", "[PATH ...]", "write one HTML page about runs"),
 }
 
 

@@ -11,9 +11,11 @@ import numpy as np
 
 from muster.contracts import Data
 from muster.data.images import to_png
-from muster.runs import checkpoints
+from muster.registry.values import show
+from muster.runs import checkpoints, settings
 from muster.runs.checkpoints import Checkpoint
 from muster.runs.folder import RunFolder
+from muster.runs.mirror import Mirror
 from muster.runs.tensorboard import EventFile
 
 log = logging.getLogger("muster")
@@ -21,6 +23,9 @@ log = logging.getLogger("muster")
 
 class Recorder:
     """The interface, and a silent worker's whole implementation."""
+
+    def connect(self, config: Mapping[str, Any]) -> None:
+        """Reaches the MLflow store, if the run asks for one. `begin` does so at the latest."""
 
     def begin(
         self, config: Mapping[str, Any], launch: Mapping[str, Any], data: Data, step: int, rows: int
@@ -49,6 +54,7 @@ class FolderRecorder(Recorder, logging.Handler):
         self._folder = folder
         self._lines: list[str] = []
         self._events: EventFile | None = None
+        self._mirror: Mirror | None = None
         self._saved_step: int | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -58,11 +64,21 @@ class FolderRecorder(Recorder, logging.Handler):
                 self._folder.add_log("".join(self._lines))
                 self._lines.clear()
 
+    def connect(self, config: Mapping[str, Any]) -> None:
+        if config.get("mlflow") and not self._mirror:
+            self._mirror = Mirror()
+
     def begin(
         self, config: Mapping[str, Any], launch: Mapping[str, Any], data: Data, step: int, rows: int
     ) -> None:
         folder = self._folder
         first = folder.environment() if folder.has_history else None
+        flat = settings.by_key(dict(config))
+        self.connect(config)
+        if self._mirror:  # It may refuse, so it goes before the first write.
+            params = {key: show(value) for key, value in flat.items()}
+            run_id = self._mirror.begin(folder.place, params, _mlflow_run_id(first))
+            launch = {**launch, "mlflow_run_id": run_id}
         folder.write_config(config)
         folder.write_environment(
             {**first, "resumes": [*first["resumes"], {**launch, "from_step": step}]}
@@ -72,13 +88,21 @@ class FolderRecorder(Recorder, logging.Handler):
         folder.write_data(data)
         folder.rewind(step, rows)
         self._events = EventFile(folder.place / "tensorboard", step + 1)
+        self._events.settings(
+            str(folder.place),
+            {k: v if isinstance(v, int | float) else show(v) for k, v in flat.items()},
+        )
         self._saved_step = step or None
+        if self._mirror:
+            self._mirror.rows(folder.rows())
 
     def row(self, row: Mapping[str, Any]) -> None:
         self._folder.add_row(row)
         figures = {name: value for name, value in row.items() if name not in ("step", "split")}
         if self._events:
             self._events.scalars(row["step"], row["split"], figures)
+        if self._mirror:
+            self._mirror.rows([row])
 
     def images(self, step: int, kind: str, images: Sequence[np.ndarray]) -> None:
         for index, pixels in enumerate(images):
@@ -99,6 +123,14 @@ class FolderRecorder(Recorder, logging.Handler):
 
     def result(self, result: Mapping[str, Any]) -> None:
         self._folder.write_result(result)
+        if result["status"] == "running":
+            return
+        if self._mirror:
+            self._mirror.end(result)
+        if self._events:  # HParams shows each figure's last value, and runs are judged by the best.
+            best = result["best"]
+            with suppress(OSError):  # The result stands without it.
+                self._events.scalars(result["step"], "best", {best["metric"]: best["value"]})
 
     @contextmanager
     def listening(self) -> Iterator[FolderRecorder]:
@@ -108,7 +140,15 @@ class FolderRecorder(Recorder, logging.Handler):
         try:
             yield self
         finally:
+            if self._mirror:
+                self._mirror.close()
             log.removeHandler(self)
             if self._events:
                 with suppress(OSError):
                     self._events.close()
+
+
+def _mlflow_run_id(environment: Mapping[str, Any] | None) -> str | None:
+    """The MLflow run that an earlier launch wrote to."""
+    launches = [environment, *environment["resumes"]] if environment else []
+    return next((x["mlflow_run_id"] for x in reversed(launches) if "mlflow_run_id" in x), None)

@@ -28,6 +28,13 @@ class EventFile:
         self._write(0, file_version="brain.Event:2")
         self._write(first_step, session_log=start)
 
+    def settings(self, name: str, settings: Mapping[str, bool | float | str]) -> None:
+        """Gives the run a row, under `name`, in TensorBoard's HParams table."""
+        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+        summary = hparams_pb(dict(settings), trial_id=name).SerializeToString()
+        self._write(0, summary=tf.compat.v1.Summary.FromString(summary))
+
     def scalars(self, step: int, prefix: str, figures: Mapping[str, float | None]) -> None:
         summary = tf.compat.v1.Summary()
         for name, value in figures.items():

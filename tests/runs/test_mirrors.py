@@ -1,0 +1,227 @@
+"""What a run tells TensorBoard's HParams and MLflow. The MLflow store is a real SQLite one."""
+
+import http.server
+import json
+import logging
+import os
+import shlex
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from made_runs import config_with, result_with
+
+import muster
+from muster.engine.record import FolderRecorder
+from muster.runs import mirror, mlflow_store
+from muster.runs.files import Place
+from muster.runs.folder import RunFolder
+
+DATA = muster.Data(muster.DataSpec(input_shape=(2,)), {})
+TINY = shlex.split(
+    "task=detection data=scenes data.train=16 data.validation=4 data.image_size=32 "
+    "trainer.steps=2 trainer.batch_size=2 trainer.eval_every=2 mlflow=true"
+)
+
+
+@pytest.fixture(autouse=True)
+def own_environment(tmp_path, monkeypatch):
+    """No test may reach a store that the developer's shell names."""
+    for key in [key for key in os.environ if key.startswith("MLFLOW")]:
+        monkeypatch.delenv(key)
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.chdir(tmp_path)
+    yield
+    for key in [key for key in os.environ if key.startswith("MLFLOW")]:
+        del os.environ[key]
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('store')}/new folder/mlflow.db"
+
+
+@pytest.fixture
+def client(database, request):
+    os.environ.update(MLFLOW_TRACKING_URI=database, MLFLOW_EXPERIMENT_NAME=request.node.name)
+    return mlflow_store.connect()[0]
+
+
+@contextmanager
+def launched(settings, step=0, rows=0):
+    """The calls that the engine makes as it starts the run in ./run."""
+    folder = RunFolder(Place(os.path.abspath("run")))
+    with FolderRecorder(folder).listening() as recorder:
+        recorder.begin(config_with(settings), {}, DATA, step, rows)
+        recorder.result(result_with(None, "running"))
+        yield recorder
+
+
+def only_run(client):
+    experiment = client.get_experiment_by_name(os.environ["MLFLOW_EXPERIMENT_NAME"])
+    (run,) = client.search_runs([experiment.experiment_id])
+    return run
+
+
+def history(client, name):
+    points = client.get_metric_history(only_run(client).info.run_id, name)
+    return sorted((point.step, point.value) for point in points)
+
+
+def losses(recorder, *steps):
+    for step in steps:
+        recorder.row({"step": step, "split": "train", "loss": float(step)})
+
+
+def hparams_of(folder):
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+    from tensorboard.plugins.hparams import metadata
+
+    events = EventAccumulator(f"{folder}/tensorboard").Reload()
+    content = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    info = metadata.parse_session_start_info_plugin_data(content)
+    values = {key: getattr(value, value.WhichOneof("kind")) for key, value in info.hparams.items()}
+    return values, events.PluginTagToContent("scalars").keys()
+
+
+def test_every_run_has_hparams_and_its_best_score():
+    with launched({}) as recorder:
+        recorder.result(result_with(0.5))
+    values, scalars = hparams_of("run")
+    assert (values["optimizer"], values["optimizer.learning_rate"]) == ("adam", 0.001)
+    assert (values["task.scale_jitter"], values["data.path"]) == ("[0.8,1.25]", "null")
+    assert "best/AP" in scalars
+    assert os.listdir() == ["run"]
+
+
+def test_a_run_is_mirrored_whatever_its_classes_are_called(client):
+    odd = {"AP/<script>": 0.1, "AP/=1+1": 0.2, "AP/c++": 0.3, "AP/c##": 0.4, "AP/../": 0.5}
+    with launched({"mlflow": True}) as recorder:
+        recorder.row({"step": 5, "split": "validation", "AP": 0.5, "AP_large": None, **odd})
+        assert only_run(client).info.status == "RUNNING"
+        recorder.result(result_with(0.5))
+    run = only_run(client)
+    assert (run.info.status, run.data.tags["muster.status"]) == ("FINISHED", "completed")
+    assert run.data.params["optimizer.learning_rate"] == "0.001"
+    assert run.data.metrics["best/AP"] == run.data.metrics["validation/AP"] == 0.5
+    assert len(run.data.metrics) == 2 + len(odd)
+    copy = Path(client.download_artifacts(run.info.run_id, "result.json"))
+    assert json.loads(copy.read_text()) == result_with(0.5)
+    assert os.environ["MLFLOW_DISABLE_TELEMETRY"] == "true"
+
+
+def test_a_resumed_run_continues_the_same_one_without_repeating_a_step(client):
+    with launched({"mlflow": True}) as recorder:
+        losses(recorder, 1, 2, 3)
+        recorder.result(result_with(None, "failed", error="The disk is full."))
+    assert only_run(client).info.status == "FAILED"
+    with launched({"mlflow": True, "trainer.steps": 200}, step=2, rows=2) as recorder:
+        losses(recorder, 3, 4)
+        recorder.result(result_with(None, "stopped"))
+    run = only_run(client)
+    assert history(client, "train/loss") == [(1, 1), (2, 2), (3, 3), (4, 4)]
+    assert (run.info.status, run.data.tags["resumed.trainer.steps"]) == ("KILLED", "200")
+    assert "muster.error" not in run.data.tags
+
+
+def test_a_run_is_copied_whole_to_a_store_that_lacks_it(client):
+    with launched({}) as recorder:
+        losses(recorder, 1, 2)
+    for _ in range(2):
+        with launched({"mlflow": True}, step=2, rows=2):
+            assert history(client, "train/loss") == [(1, 1), (2, 2)]
+        assert only_run(client).info.status == "FAILED"  # It was left without a result.
+        client.delete_run(only_run(client).info.run_id)
+
+
+def test_a_store_that_fails_mid_run_warns_once_and_is_caught_up(client, monkeypatch):
+    monkeypatch.setattr(mirror, "_RETRY_S", 0)
+    with launched({"mlflow": True}) as recorder:
+        run_id = only_run(client).info.run_id
+        client.delete_run(run_id)
+        losses(recorder, 1, 2)
+        client.restore_run(run_id)
+        losses(recorder, 3)
+        assert history(client, "train/loss") == [(1, 1), (2, 2), (3, 3)]
+        client.delete_run(run_id)
+        recorder.result(result_with(0.5))
+    log = Path("run/run.log").read_text()
+    assert (log.count("training goes on"), log.count("copy is incomplete")) == (1, 1)
+    assert json.loads(Path("run/result.json").read_text())["status"] == "completed"
+
+
+def refusal():
+    with (
+        pytest.raises(muster.ConfigError, match="mlflow=true") as caught,
+        launched({"mlflow": True}),
+    ):
+        pass
+    assert not Path("run").exists()
+    return str(caught.value)
+
+
+def test_without_the_extra_nothing_is_written(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlflow", None)
+    assert "tf-muster[mlflow]" in refusal()
+
+
+@pytest.mark.parametrize(
+    "uri", ["sqlite:///notes.txt", "sqlite:///notes.txt/a.db", "odd://me:hunter2@store"]
+)
+def test_a_bad_store_is_refused_before_anything_is_written(uri):
+    Path("notes.txt").write_text("no database, though long enough to be taken for one" * 9)
+    os.environ["MLFLOW_TRACKING_URI"] = uri
+    message = refusal()
+    assert "MLFLOW_TRACKING_URI" in message
+    assert "hunter2" not in message
+
+
+@pytest.mark.parametrize("code", [401, 503])
+def test_a_refusing_server_does_not_give_the_password_away(code, caplog, capfd):
+    class Refuser(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(code, "hunter@2 is wrong")
+
+        def log_message(self, *_):
+            pass
+
+    caplog.set_level(logging.DEBUG)
+    with http.server.HTTPServer(("127.0.0.1", 0), Refuser) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        os.environ["MLFLOW_TRACKING_URI"] = f"http://me:hunter%402@127.0.0.1:{server.server_port}"
+        message = refusal()
+        server.shutdown()
+    assert "***" in message
+    assert "hunter" not in message + caplog.text + "".join(capfd.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("uri", "text"),
+    [
+        ("mysql://me:sword/fish@db/runs", "cannot parse me:sword"),
+        ("mysql://me:sword@fish@db/runs", "no host FISH@db"),
+        ("mysql://db/runs?password=sword%20fish&x=1", "denied: sword fish"),
+    ],
+)
+def test_a_password_is_hidden_however_it_is_cut_or_spelt(uri, text):
+    os.environ["MLFLOW_TRACKING_URI"] = uri
+    hidden = mlflow_store.without_secrets(text).lower()
+    assert "sword" not in hidden
+    assert "fish" not in hidden
+
+
+@pytest.mark.slow
+def test_a_real_run_is_mirrored_resumed_and_listed(client):
+    def command(*arguments):
+        words = [sys.executable, "-m", "muster", *arguments]
+        subprocess.run(words, check=True, timeout=600)
+
+    command(*TINY, "run_dir=runs/a")
+    command("resume", "runs/a", "trainer.steps=4")
+    (row,) = muster.list_runs().to_dict("records")
+    assert [step for step, _ in history(client, "validation/AP")] == [2, 4]
+    assert only_run(client).data.metrics["best/AP"] == row["score"]
+    assert hparams_of("runs/a")[0]["data.image_size"] == row["data.image_size"] == 32
