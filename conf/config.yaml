@@ -3,6 +3,7 @@
 # Default values live in the entries' signatures: see `muster list`.
 defaults:
   - _self_
+  - search: grid
   - trainer: standard
   - strategy: auto
   - schedule: constant

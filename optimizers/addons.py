@@ -112,15 +112,13 @@ def novograd(
         decay_exclude: Regular expression for the variables that do not decay.
     """
 
-    spared = exempt(decay_exclude)
-
     class Sparing(library().NovoGrad):  # type: ignore[misc]
         """Addons' class has one decay for all, which it reads anew for each variable."""
 
         decay_now = 0.0
 
         def _resource_apply_dense(self, grad: Any, var: Any, apply_state: Any = None) -> Any:
-            self.decay_now = 0.0 if any(re.search(p, var.name) for p in spared) else weight_decay
+            self.decay_now = weight_decay if _decays(var, decay_exclude) else 0.0
             return super()._resource_apply_dense(grad, var, apply_state)
 
         def _get_hyper(self, name: str, dtype: Any = None) -> Any:
@@ -149,11 +147,16 @@ def sgdw(
         weight_decay: Each step shrinks a weight by this times the learning rate.
         decay_exclude: Regular expression for the variables that do not decay.
     """
-    return library().SGDW(
-        # Addons leaves the rate out of the decay, which would then ignore the schedule.
-        lambda: weight_decay * learning_rate(None),
-        learning_rate,
-        momentum,
-        nesterov,
-        exclude_from_weight_decay=exempt(decay_exclude),
-    )
+
+    class Sparing(library().SGDW):  # type: ignore[misc]
+        """Addons' own exemptions go by identity, and on replicas would exempt every variable."""
+
+        def _do_use_weight_decay(self, var: Any) -> bool:
+            return _decays(var, decay_exclude)
+
+    # Addons leaves the rate out of the decay, which would then ignore the schedule.
+    return Sparing(lambda: weight_decay * learning_rate(None), learning_rate, momentum, nesterov)
+
+
+def _decays(variable: tf.Variable, exclude: str | None) -> bool:
+    return not any(re.search(pattern, variable.name) for pattern in exempt(exclude))

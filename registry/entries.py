@@ -15,7 +15,8 @@ from muster.registry import schema, values
 from muster.registry.schema import REQUIRED, Param
 from muster.registry.shared import COMMON
 
-GROUPS = ("task", "model", "data", "optimizer", "schedule", "strategy", "trainer")
+RUN_GROUPS = ("task", "model", "data", "optimizer", "schedule", "strategy", "trainer")
+GROUPS = (*RUN_GROUPS, "search")
 PARTS = ("backbone", "loss", "metric")
 
 # What the engine passes by position. An entry takes as many as it needs, from the left.

@@ -41,9 +41,9 @@ def flatten(config: Mapping[str, Any]) -> Config:
 
 
 def chosen(config: Mapping[str, Any]) -> dict[str, Entry]:
-    """The entry of each group."""
+    """The entry of each group. A run's own config has no search."""
     found = {}
-    for group in GROUPS:
+    for group in GROUPS if "search" in config else entries.RUN_GROUPS:
         section = config.get(group)
         if not isinstance(section, Mapping) or "name" not in section:
             options = ", ".join(entries.of_kind(group))
@@ -91,7 +91,9 @@ def missing_values(
     ]
     merged = {key: value for layer in layers for key, value in layer.items()}
     rank = {key: index for index, layer in enumerate(layers) for key in layer}
-    missing = {key: _literal(merged[key]) for key in known if key in merged and key not in flat}
+    # A recorded key that no entry has is passed on too, for validation to refuse.
+    wanted = [*known, *layers[-3]]
+    missing = {key: _literal(merged[key]) for key in wanted if key in merged and key not in flat}
     for steps, epochs in length_pairs(known).items():
         if merged.get(steps) not in (None, "auto") and merged.get(epochs) is not None:
             if rank[steps] == rank[epochs]:

@@ -15,7 +15,13 @@ from pathlib import Path
 from muster.contracts import ConfigError
 from muster.registry import entries
 
-_BUILT_IN = ("muster.tasks", "muster.models", "muster.optimizers", "muster.engine.entries")
+_BUILT_IN = (
+    "muster.tasks",
+    "muster.models",
+    "muster.optimizers",
+    "muster.engine.entries",
+    "muster.sweep.searches",
+)
 
 _named: list[str] = []
 _importing = 0

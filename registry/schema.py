@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, get_origin
+from typing import Any, get_args, get_origin
 
 import docstring_parser
 
@@ -76,7 +76,8 @@ def with_epoch_twins(params: dict[str, Param]) -> dict[str, Param]:
     for name, param in params.items():
         result[name] = param
         if (twin := epochs_name(name)) and twin not in params:
-            many = get_origin(param.hint) in (list, tuple, Sequence)
+            hints = (param.hint, *get_args(param.hint))
+            many = any(get_origin(hint) in (list, tuple, Sequence) for hint in hints)
             hint = (Sequence[NonNegative] if many else NonNegative) | None
             result[twin] = Param(twin, hint, None, f"`{name}` in epochs.")
     return result

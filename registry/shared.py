@@ -18,6 +18,7 @@ class RunSettings:
         seed: Sets the initial weights, the data order, augmentation and dropout.
         run_dir: The run's folder. Null makes a new one under `runs/`. A run that is already
             there is resumed.
+        sweep_dir: The same for a sweep, whose default is under `sweeps/`.
         precision: Type of the computation; variables stay float32. `mixed` picks the
             device's fast type.
         deterministic: Use only ops that repeat bit for bit. `auto` does on the CPU.
@@ -28,6 +29,7 @@ class RunSettings:
 
     seed: Annotated[int, Ge(0), Lt(2**32)] = 0
     run_dir: str | None = None
+    sweep_dir: str | None = None
     precision: Literal["float32", "mixed", "float16", "bfloat16"] = "float32"
     deterministic: bool | Literal["auto"] = "auto"
     threads: PositiveInt | Literal["auto"] = "auto"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import logging
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -11,6 +13,8 @@ from muster.config.compose import Composer
 from muster.contracts import ConfigError
 from muster.contracts.errors import suggest
 from muster.registry import plugins
+
+log = logging.getLogger("muster")
 
 
 class Parser(argparse.ArgumentParser):
@@ -62,6 +66,22 @@ def composer(arguments: argparse.Namespace) -> Composer:
     """Loads the plug-ins, and sets Hydra up, as the flags of `add_config_sources` ask."""
     plugins.load(arguments.plugin)
     return Composer(arguments.config_dir, arguments.config_path, arguments.config_name)
+
+
+def load_recorded_plugins(recorded: list[str], named: list[str]) -> None:
+    """Loads the plug-ins that are named, and the recorded ones that they do not replace."""
+    replaced = {os.path.basename(plugin) for plugin in named}
+    wanted = [plugin for plugin in recorded if os.path.basename(plugin) not in replaced]
+    plugins.load(named)
+    loaded = {os.path.basename(plugin) for plugin in plugins.in_use()}
+    for plugin in (plugin for plugin in wanted if os.path.basename(plugin) not in loaded):
+        log.info("Importing the recorded plug-in %s.", plugin)
+        try:
+            plugins.load([plugin])
+        except ConfigError as error:
+            raise ConfigError(
+                f"{error}\n  The run used it. Say where it is with --plugin."
+            ) from None
 
 
 def origin(argv: Sequence[str], **more: Any) -> dict[str, Any]:

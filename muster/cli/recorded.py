@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import argparse
-import logging
 import os
 from typing import Any
 
 from muster.cli import arguments, terminal, training
 from muster.config.compose import Composer
 from muster.contracts import ConfigError
-from muster.registry import plugins
-from muster.runs.files import to_json
+from muster.runs.files import Place, to_json
 from muster.runs.folder import RunFolder
-
-log = logging.getLogger("muster")
 
 
 def resume(argv: list[str]) -> int:
     """`muster resume RUN`."""
     parser = _parser(
-        "resume", "Goes on from the newest whole checkpoint. trainer.steps=N extends the run."
+        "resume", "Goes on with a run or a sweep. trainer.steps=N or search.trials=N extends it."
     )
     given = parser.read(argv)
+    if os.path.isfile(os.path.join(given.run, "sweep.json")):
+        from muster.cli import sweeping
+
+        return sweeping.resume(Place(os.path.abspath(given.run)), given)
     folder = RunFolder.open(given.run)
     config = _config(folder, given, [])
     origin = arguments.origin(["resume", *argv])
@@ -51,22 +51,6 @@ def evaluate(argv: list[str]) -> int:
     return 0
 
 
-def load_recorded_plugins(recorded: list[str], named: list[str]) -> None:
-    """Loads the plug-ins that are named, and the recorded ones that they do not replace."""
-    replaced = {os.path.basename(plugin) for plugin in named}
-    wanted = [plugin for plugin in recorded if os.path.basename(plugin) not in replaced]
-    plugins.load(named)
-    loaded = {os.path.basename(plugin) for plugin in plugins.in_use()}
-    for plugin in (plugin for plugin in wanted if os.path.basename(plugin) not in loaded):
-        log.info("Importing the recorded plug-in %s.", plugin)
-        try:
-            plugins.load([plugin])
-        except ConfigError as error:
-            raise ConfigError(
-                f"{error}\n  The run used it. Say where it is with --plugin."
-            ) from None
-
-
 def _parser(name: str, description: str) -> arguments.Parser:
     parser = arguments.Parser(name, description)
     parser.add_argument("run", metavar="RUN", help="a run folder")
@@ -79,7 +63,9 @@ def _parser(name: str, description: str) -> arguments.Parser:
 def _config(folder: RunFolder, given: argparse.Namespace, defaults: list[str]) -> dict[str, Any]:
     """The run's own config, with the overrides."""
     environment = folder.environment()
-    load_recorded_plugins([environment, *environment["resumes"]][-1]["plugins"], given.plugin)
+    arguments.load_recorded_plugins(
+        [environment, *environment["resumes"]][-1]["plugins"], given.plugin
+    )
     recorded = folder.config()
     keys = {line.partition("=")[0].lstrip("+") for line in given.overrides}
     if "run_dir" in keys:

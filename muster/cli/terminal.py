@@ -44,18 +44,23 @@ def term(name: str, description: str) -> None:
     say(textwrap.fill(description, width, initial_indent=" " * 6, subsequent_indent=" " * 6))
 
 
-def table(rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> None:
-    """Columns that wrap on a terminal, and stay on one line anywhere else."""
-    out = console()
-    grid = Table(box=None, show_header=bool(header), header_style="bold", pad_edge=False)
+def grid(rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> Table:
+    """Plain columns of text."""
+    columns = Table(box=None, show_header=bool(header), header_style="bold", pad_edge=False)
     for title in header or [""] * len(rows[0]):
-        grid.add_column(Text(_harmless(title)), overflow="fold")
+        columns.add_column(Text(_harmless(title)), overflow="fold")
     for row in rows:
-        grid.add_row(*(Text(_harmless(cell)) for cell in row))
+        columns.add_row(*(Text(_harmless(cell)) for cell in row))
+    return columns
+
+
+def table(rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> None:
+    """Prints columns that wrap on a terminal, and stay on one line anywhere else."""
+    out = console()
     if not out.is_terminal:
         out.width = 10_000
     with out.capture() as captured:
-        out.print(grid)
+        out.print(grid(rows, header))
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
 
 

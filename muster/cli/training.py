@@ -11,7 +11,7 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from muster.cli import arguments, listing, terminal
-from muster.cli.commands import COMMANDS
+from muster.cli.commands import COMMANDS, dispatch
 from muster.config import overrides
 from muster.config.compose import Composer, explained
 from muster.contracts import ConfigError
@@ -23,20 +23,24 @@ def command(argv: list[str]) -> int:
     """`muster KEY=VALUE ...`."""
     parser = _parser()
     given = parser.read(argv)
+    if given.overrides and (word := given.overrides[0]) in COMMANDS:  # after a flag
+        place = argv.index(word)
+        return dispatch([word, *argv[:place], *argv[place + 1 :]])
     composer = arguments.composer(given)
     modes = [given.multirun, given.cfg, given.info, given.shell_completion]
     if sum(map(bool, modes)) > 1:
         raise ConfigError("Give only one of --multirun, --cfg, --info and --shell-completion.")
     if (given.resolve or given.package) and not given.cfg:
         raise ConfigError("--resolve and --package go with --cfg.")
+    searches = any(line.startswith("search=") for line in given.overrides)
     if given.help:
         parser.print_help()
         print()
         listing.groups(composer)
-    elif given.multirun:
+    elif given.multirun or (searches and not any(modes)):
         from muster.cli import sweeping
 
-        return sweeping.start(composer, given.overrides, argv)
+        return sweeping.start(composer, given, argv)
     elif any(modes):
         _show(composer, given)
     else:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,8 @@ from muster.config import loader, overrides
 from muster.config.validate import validate
 from muster.contracts import ConfigError
 from muster.contracts.errors import suggest
-from muster.registry import entries, keys
+from muster.registry import entries, keys, values
+from muster.runs.folder import RunFolder
 
 BUILT_IN = Path(__file__).parents[1] / "conf"
 
@@ -39,6 +41,9 @@ _UNUSED_HYDRA = {
     "hydra_logging": "A run's log is its run.log.",
     "verbose": "A run's log is its run.log.",
     "callbacks": "",
+    "mode": "Use --multirun.",
+    "sweeper._target_": "Use search=.",
+    "sweeper.max_batch_size": "Use search.workers.",
     "job.chdir": "Relative paths start where the command was typed.",
     "job.env_set": "Set the variables in the shell.",
 }
@@ -48,10 +53,19 @@ log = logging.getLogger("muster")
 
 @dataclass(frozen=True)
 class Composed:
-    """A validated config, and the option (entry, preset or recipe) chosen in each group."""
+    """One composition.
+
+    Attributes:
+        config: The run's, validated.
+        choices: The option (entry, preset or recipe) chosen in each group.
+        sweep: The `search` section and `sweep_dir`, which are no part of a run.
+        hydra: All of it as Hydra composed it, for a launcher.
+    """
 
     config: keys.Config
     choices: Mapping[str, str]
+    sweep: keys.Config
+    hydra: DictConfig
 
 
 class Composer:
@@ -77,8 +91,10 @@ class Composer:
             version.setbase("1.3")
         loader.store_entries()
         self.name = config_name or "config"
+        if config_path and not config_name and _is_run(config_path):
+            # As defaults, its values can be overridden by group as well as by key.
+            recorded, config_path = RunFolder.open(config_path).config(), None
         self._recorded = recorded
-        self._replaced = config_path is not None
         self.folders = [BUILT_IN]
         search_path = create_config_search_path(f"file://{BUILT_IN}")
         for flag, given, before in (
@@ -99,6 +115,9 @@ class Composer:
                 "file, use --config-path.",
                 self.folders[-1] / "config.yaml",
             )
+        for folder in self.folders[1:]:
+            for file in (f for group in keys.CHOICES for f in (folder / group).glob("*.yaml")):
+                self._check_unique(file.parent.name, file.stem)
         self.hydra = Hydra("muster", loader.Loader(search_path, recorded))
 
     def options(self, group: str) -> list[str]:
@@ -110,16 +129,19 @@ class Composer:
         files = (path for folder in self.folders for path in (folder / group).glob("*.yaml"))
         return {path.stem: path for path in sorted(files, key=lambda path: path.stem)}
 
-    def compose(self, lines: Sequence[str]) -> Composed:
-        """Composes and validates the config of one run."""
+    def compose(self, lines: Sequence[str], *, sweeping: bool = False) -> Composed:
+        """Composes and validates the config of one run, alone or as a trial of a sweep."""
         config = self.load([overrides.read(line) for line in lines], RunMode.RUN)
         with explained(self), _hydra_resolver(config):
             job = loader.job_of(config, resolve=True)
         picked = config.hydra.runtime.choices
         choices = {group: picked[group] for group in keys.CHOICES if picked.get(group)}
-        for group, name in choices.items():
-            self._check_unique(group, name)
-        return Composed(validate(job, self._recorded), choices)
+        valid = validate(job, self._recorded)
+        sweep = {key: valid.pop(key) for key in ("search", "sweep_dir")}
+        choices.pop("search", None)
+        if not sweeping:
+            _refuse_sweep_settings(sweep, config)
+        return Composed(valid, choices, sweep, config)
 
     def load(self, given: Sequence[Override], mode: RunMode) -> DictConfig:
         """Hydra's whole config, before validation."""
@@ -128,7 +150,7 @@ class Composer:
         lines = overrides.for_hydra(given)
         named = {override.key_or_group for override in given}
         if self._recorded:
-            kept = [group for group in entries.GROUPS if group not in named]
+            kept = [group for group in entries.RUN_GROUPS if group not in named]
             lines = [f"{g}={entries.find(g, self._recorded[g]['name']).name}" for g in kept] + lines
         with explained(self):
             config = self.hydra.config_loader.load_configuration(self.name, lines, mode)
@@ -149,25 +171,34 @@ class Composer:
             raise ConfigError(f"{line}: choose an entry with {group}=NAME.")
         if override.is_hydra_override():
             part = key.replace("/", ".").removeprefix("hydra.")
-            if part.split(".")[0] not in ("launcher", "searchpath", "mode", "sweeper"):
-                advice = _UNUSED_HYDRA.get(part) or _UNUSED_HYDRA.get(part.split(".")[0], "")
+            if part.split(".")[0] not in ("launcher", "searchpath"):
+                near = (
+                    text
+                    for name, text in _UNUSED_HYDRA.items()
+                    if f"{part}.".startswith(f"{name}.") or name.startswith(f"{part}.")
+                )
+                advice = next(near, "")
                 raise ConfigError(f"{line}: Muster does not use this part of Hydra. {advice}")
 
     def _in_subfolder(self, group: str, name: str) -> bool:
         folder, _, last = name.rpartition("/")
         return bool(folder) and last in self.options(f"{group}/{folder}")
 
+    @cached_property
+    def _stock_hydra(self) -> Any:
+        stock = self.hydra.config_loader.load_configuration(None, [], RunMode.RUN)
+        return OmegaConf.to_container(stock.hydra)
+
     def _check_hydra(self, config: DictConfig) -> None:
         """Refuses the unused parts of Hydra's config when a YAML file has set them."""
         if len(self.folders) == 1:
             return
-        stock = self.hydra.config_loader.load_configuration(None, [], RunMode.RUN)
-        ours, theirs = (OmegaConf.to_container(c.hydra) for c in (stock, config))
+        ours, theirs = self._stock_hydra, OmegaConf.to_container(config.hydra)
         for part, advice in _UNUSED_HYDRA.items():
             expected: Any = ours
             found: Any = theirs
             for name in part.split("."):
-                expected, found = expected[name], found[name]
+                expected, found = expected[name], found.get(name)
             if found != expected:
                 raise ConfigError(f"hydra.{part}: Muster does not use this part of Hydra. {advice}")
 
@@ -181,6 +212,23 @@ class Composer:
             raise ConfigError(
                 f"{group}={name} is defined twice. Rename your file.\n  " + "\n  ".join(places)
             )
+
+
+def _is_run(folder: str) -> bool:
+    return "://" in folder or (Path(folder).expanduser() / "environment.json").is_file()
+
+
+def _refuse_sweep_settings(sweep: keys.Config, config: DictConfig) -> None:
+    defaults = keys.params({"search": entries.find("search", "grid")})
+    unused = [
+        key
+        for key, value in keys.flatten(sweep).items()
+        if value != (values.plain(defaults[key].default) if key in defaults else "grid")
+    ]
+    unused += ["hydra/launcher"] * (config.hydra.runtime.choices["hydra/launcher"] != "basic")
+    unused += ["hydra.sweeper.params"] * bool(config.hydra.sweeper.params)
+    if unused:
+        raise ConfigError(f"{unused[0].removesuffix('.name')} is for sweeps: add --multirun.")
 
 
 @contextmanager

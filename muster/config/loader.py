@@ -64,6 +64,8 @@ class Loader(ConfigLoaderImpl):
         )
         if run_mode is RunMode.MULTIRUN or config_name is None:
             return config  # Swept groups are still open. Each trial is composed again.
+        if "search" not in config:  # The user's own primary config need not name one.
+            OmegaConf.update(config, "search.name", "grid", force_add=True)
         typed = [line.partition("=")[0].lstrip("+") for line in overrides]
         missing = keys.missing_values(job_of(config, resolve=False), typed, self._recorded)
         with open_dict(config):

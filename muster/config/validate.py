@@ -48,7 +48,8 @@ def validate(config: Config, recorded: Mapping[str, Any] | None = None) -> Confi
         (result[group] if group else result)[param.name] = values.plain(value)
     if mistakes:
         raise ConfigError("\n".join(mistakes))
-    result["run_dir"] = _place("run_dir", result["run_dir"])
+    for key in ("run_dir", "sweep_dir"):
+        result[key] = _place(key, result[key])
     _check_together(result)
     return result
 
@@ -62,7 +63,8 @@ def _place(key: str, folder: str | None) -> str | None:
 
 
 def _check_together(config: Config) -> None:
-    # Both are plain settings objects, which check their own fields against each other.
+    # These are plain settings objects, which check their own fields against each other.
+    entries.build(config, "search")
     entries.build(config, "task")
     trainer = entries.build(config, "trainer")
     if trainer.loss_scale != "dynamic" and config["precision"] not in ("float16", "mixed"):
@@ -80,6 +82,8 @@ def _check_together(config: Config) -> None:
 def _unknown(key: Any, value: Any, choices: Mapping[str, Entry]) -> str:
     key = str(key)
     group, _, name = key.partition(".")
+    if group == "experiment":
+        return "A recipe's file must begin with the line `# @package _global_`."
     if group not in choices:
         while isinstance(value, Mapping) and value:
             inner, value = next(iter(value.items()))

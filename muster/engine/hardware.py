@@ -9,7 +9,7 @@ from pathlib import Path
 from muster.contracts import ConfigError, tf
 
 # Virtual CPUs cost nothing and cannot be added later, so a notebook's next run finds some.
-_SPARE_CPUS = 8
+SPARE_CPUS = 8
 
 
 def cores() -> int:
@@ -47,7 +47,7 @@ def gpus() -> list[str]:
 def cpus(count: int) -> list[str]:
     """Virtual CPU devices, which share the cores."""
     (cpu,) = tf.config.list_physical_devices("CPU")
-    virtual = [tf.config.LogicalDeviceConfiguration()] * max(count, _SPARE_CPUS)
+    virtual = [tf.config.LogicalDeviceConfiguration()] * max(count, SPARE_CPUS)
     try:
         tf.config.set_logical_device_configuration(cpu, virtual)
     except RuntimeError:

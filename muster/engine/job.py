@@ -42,8 +42,9 @@ class Job:
         return cls(config, task, entries.build(config, "trainer"), data, splits)
 
     @classmethod
-    def for_training(cls, config: Mapping[str, Any]) -> Job:
-        data, splits = read_data(config, None)
+    def for_training(cls, config: Mapping[str, Any], source: Any) -> Job:
+        """`source` is what the configured data source has returned."""
+        data, splits = checked_data(source, config)
         settings = config["data"]
         return cls.create(
             config, data, with_validation(splits, settings["holdout"], settings["holdout_seed"])
@@ -79,13 +80,11 @@ class Job:
 
     @property
     def monitor(self) -> str:
-        """The figure that picks the best checkpoint."""
-        return self.trainer.monitor or next(iter(self.task.scores))
+        return monitored(self.task, self.trainer)[0]
 
     @property
     def goal(self) -> str | None:
-        is_loss = self.monitor.split("/")[0] == "loss"
-        return self.trainer.goal or self.task.scores.get(self.monitor, "min" if is_loss else None)
+        return monitored(self.task, self.trainer)[1]
 
     def prepare(self, example: Example, rng: np.random.Generator | None) -> Example:
         return self.task.prepare(example, self.spec, rng)
@@ -95,11 +94,16 @@ class Job:
         return dataclasses.replace(self, config=config, trainer=entries.build(config, "trainer"))
 
 
-def read_data(
-    config: Mapping[str, Any], trained: DataSpec | None
-) -> tuple[Data, dict[str, Examples]]:
-    """Builds the configured source, and reports what is wrong in its files."""
-    data, splits = standardise(entries.build(config, "data", trained), config["data"]["name"])
+def monitored(task: Task, trainer: Trainer) -> tuple[str, str | None]:
+    """The figure that picks the best checkpoint, and its goal if that is known."""
+    monitor = trainer.monitor or next(iter(task.scores))
+    is_loss = monitor.split("/")[0] == "loss"
+    return monitor, trainer.goal or task.scores.get(monitor, "min" if is_loss else None)
+
+
+def checked_data(source: Any, config: Mapping[str, Any]) -> tuple[Data, dict[str, Examples]]:
+    """Checks what a source has returned, and reports what is wrong in its files."""
+    data, splits = standardise(source, config["data"]["name"])
     _report(data.problems)
     return data, splits
 

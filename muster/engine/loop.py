@@ -13,6 +13,7 @@ import numpy as np
 
 from muster.contracts import tf
 from muster.data.pipeline import Arrays, prefetched
+from muster.engine import variables
 from muster.engine.job import Job
 from muster.engine.observer import Observer
 from muster.engine.progress import Progress
@@ -105,6 +106,7 @@ class Loop:
             "best": best | {"goal": self.job.goal},
             "examples": self.job.sizes,
             "classes": list(self.job.spec.classes),
+            "parameters": variables.size(self.session.network.weights.values()),
             "weights_sha256": self.sha256,
             "timing": self.timing,
         }

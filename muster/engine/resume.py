@@ -40,7 +40,7 @@ def differences(
     """A line for each key that has changed and may not. A data set's place always may."""
     new, old = keys.flatten(config), keys.flatten(recorded)
     known = keys.params(keys.chosen(config))
-    swapped = [g for g in entries.GROUPS if new[f"{g}.name"] != old[f"{g}.name"]]
+    swapped = [g for g in entries.RUN_GROUPS if new[f"{g}.name"] != old[f"{g}.name"]]
     lines = []
     for key, value in new.items():
         group, _, name = key.partition(".")
@@ -78,12 +78,16 @@ def continued(config: Mapping[str, Any], recorded: Mapping[str, Any], where: str
     return result
 
 
+def eval_interval(setting: int | str, steps: int) -> int:
+    """What `trainer.eval_every` comes to in a run of this length."""
+    return math.ceil(steps / 5) if setting == "auto" else int(setting)
+
+
 def resolved(job: Job, threads: int) -> Job:
     """The job with each `auto` of the loop worked out, as config.yaml records it."""
     config = copy.deepcopy(dict(job.config))
     config["threads"] = threads
-    if config["trainer"]["eval_every"] == "auto":
-        config["trainer"]["eval_every"] = math.ceil(job.steps / 5)
+    config["trainer"]["eval_every"] = eval_interval(job.trainer.eval_every, job.steps)
     if config["schedule"]["total_steps"] == "auto":
         config["schedule"]["total_steps"] = job.steps
     return job.with_config(config)

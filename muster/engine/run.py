@@ -27,6 +27,7 @@ from muster.engine.rate import Rate
 from muster.engine.record import FolderRecorder, Recorder
 from muster.engine.session import Session
 from muster.engine.start import load_starting_weights
+from muster.engine.warm import Warm
 from muster.runs import checkpoints, environment
 from muster.runs.checkpoints import Checkpoint
 from muster.runs.files import Place
@@ -36,7 +37,10 @@ log = logging.getLogger("muster")
 
 
 def train(
-    config: Mapping[str, Any], origin: Mapping[str, Any], observer: Observer
+    config: Mapping[str, Any],
+    origin: Mapping[str, Any],
+    observer: Observer,
+    warm: Warm | None = None,
 ) -> dict[str, Any]:
     """Starts the run, or resumes the one that is in `run_dir`.
 
@@ -46,11 +50,12 @@ def train(
         config: Validated.
         origin: For environment.json: the command, the chosen options and the plug-ins.
         observer: Told of progress.
+        warm: What earlier runs in this process have left for reuse.
 
     Returns:
         The content of result.json, and `run_dir`.
     """
-    launched = time.monotonic()
+    launched, warm = time.monotonic(), warm or Warm()
     given = config["run_dir"]
     folder = RunFolder(Place(given) if given else fresh_place("runs", config["task"]["name"]))
     chief = cluster.is_chief(config["strategy"]["name"])
@@ -59,16 +64,17 @@ def train(
         if chief:
             stack.enter_context(claimed(folder.place, "run_dir", "config.yaml"))
             recorder = stack.enter_context(FolderRecorder(folder).listening())
-        job, checkpoint = _plan(config, folder, chief)
+        job, checkpoint = _plan(config, folder, chief, warm)
 
         stack.enter_context(_explaining_lost_workers())
         active = stack.enter_context(runtime.entered(job.config, job.trainer))
         job = _as_the_chief_has_it(resume.resolved(job, active.threads), active.devices)
         rate = Rate(job.config, job.per_update, len(job.splits["train"]))
-        session = Session(job, active)
+        session = warm.session(job, active)
         checkpoint = _begin_from(checkpoint, job, session, chief)
         progress = Progress(**checkpoint.progress)
-        _rehearse(job, session)
+        if not session.traced:
+            _rehearse(job, session)
         rate.review(job.steps)
 
         stop = stack.enter_context(signals.caught())
@@ -90,13 +96,13 @@ def train(
 
 
 def _plan(
-    config: Mapping[str, Any], folder: RunFolder, chief: bool
+    config: Mapping[str, Any], folder: RunFolder, chief: bool, warm: Warm
 ) -> tuple[Job, Checkpoint | None]:
     """Reads the data and any earlier state, and refuses what it can without TensorFlow."""
     resuming = folder.started and folder.has_history
     if resuming:
         config = resume.continued(config, folder.config(), str(folder.place))
-    job = Job.for_training(config)
+    job = Job.for_training(config, warm.data(config))
     if resuming:
         resume.check_data(
             job, folder.environment()["data"], f"those that {folder.place} began with"

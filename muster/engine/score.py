@@ -14,9 +14,10 @@ from muster.data.images import to_png
 from muster.data.splits import split_named, with_validation
 from muster.engine import cluster, resume, runtime, variables
 from muster.engine.evaluation import Evaluator
-from muster.engine.job import Job, read_data
+from muster.engine.job import Job, checked_data
 from muster.engine.observer import Observer
 from muster.engine.session import build_network
+from muster.registry import entries
 from muster.runs import checkpoints
 from muster.runs.folder import FORMAT, RunFolder
 
@@ -96,7 +97,7 @@ def _job(
     folder: RunFolder, config: Mapping[str, Any], recorded: Mapping[str, Any], split: str | None
 ) -> tuple[Job, str]:
     trained = folder.spec()
-    data, splits = read_data(config, trained)
+    data, splits = checked_data(entries.build(config, "data", trained), config)
     if data.spec.classes != trained.classes:
         raise DataError(
             f"The data's classes ({some(data.spec.classes)}) are not the run's "

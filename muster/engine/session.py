@@ -36,7 +36,12 @@ def build_network(job: Job, split: str, runtime: Runtime) -> Network:
 
 
 class Session:
-    """Takes steps. It knows nothing of the run folder, the schedule or the step count."""
+    """Takes steps. It knows nothing of the run folder, the schedule or the step count.
+
+    Attributes:
+        traced: Whether `trace` has been called.
+        repeatable: Whether it has shown that a snapshot holds all of the step's state.
+    """
 
     def __init__(self, job: Job, runtime: Runtime) -> None:
         trainer, self._seed = job.trainer, job.config["seed"]
@@ -51,15 +56,19 @@ class Session:
         self._step = tracing.graph(step.__call__, runtime)
         self._measure = tracing.graph(lambda f: runtime.devices.run(self._forward_only, f), runtime)
         self._averaged: Arrays | None = None
+        self.traced = self.repeatable = False
 
     def trace(self) -> None:
         """Traces the step now, so that a mistake in a component shows before the run starts."""
+        self.traced = True
         if self.runtime.eager:
             return
         function = self._step.get_concrete_function(
             self._feed(self.batches[0], 0), tf.constant(0.0)
         )
-        if ops := tracing.stateful_random_ops(function):
+        ops = tracing.stateful_random_ops(function)
+        self.repeatable = not ops
+        if ops:
             log.warning(
                 "The step draws random numbers with hidden state (%s), so a resumed run will "
                 "differ. Use tf.random.stateless_* with seed=muster.next_seed().",

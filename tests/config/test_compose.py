@@ -1,0 +1,210 @@
+"""Composing and validating a config."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ROOT, command
+
+import muster
+from muster.config import overrides
+from muster.config.compose import Composer
+from muster.registry import entries
+
+
+def compose(*lines, config_dir=None):
+    return Composer(config_dir).compose(lines).config
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(textwrap.dedent(text))
+
+
+MISTAKES = {
+    "optimzer=adam": "optimzer=adam: there is no such key. Did you mean optimizer?",
+    "optimizer=adma": "Did you mean optimizer=adam?",
+    "model=retinanet_r19": "Did you mean model=retinanet_r18?",
+    "experiment=retina_coco": "Did you mean experiment=retinanet_coco?",
+    "trainer.stpes=3": "Did you mean trainer.steps?",
+    "traner.steps=3": "Did you mean trainer.steps?",
+    "batch_size=3": "Did you mean trainer.batch_size?",
+    "trainer.seed=3": "Did you mean seed?",
+    "optimizer.lr=1": "Did you mean optimizer.learning_rate?",
+    "+optimizer.typo=1": "adam has no parameter 'typo'",
+    "optimizer.momentum=0.9": "optimizer=sgd",
+    "optimizer.name=sgd": "choose an entry with optimizer=NAME",
+    "trainer.steps=many": "trainer.steps=many: expected a whole number (at least 1)",
+    "trainer.steps=1.5": "expected a whole number",
+    "trainer.steps=true": "expected a whole number",
+    "trainer.steps=0": "trainer.steps=0: out of range",
+    "trainer.steps=null": "set trainer.steps or trainer.epochs",
+    "optimizer.beta_1=1": "out of range: expected a number (at least 0, below 1)",
+    "optimizer.learning_rate=nan": "expected a number",
+    "precision=flaot16": "Did you mean float16?",
+    "trainer.eager=ture": "Did you mean true?",
+    "model.backbone=resnet19": "Did you mean resnet18?",
+    "model.anchor_ratios=[]": "too short",
+    "model.pretrained=weights/r18.safetensors": "there is no file",
+    "task.scale_jitter=[1]": "expected [a number (above 0), a number (above 0)]",
+    "task.positive_iou=0.3": "below task.negative_iou",
+    "trainer.freeze=(": "not a regular expression",
+    "data.path=nowhere": "data.path=nowhere: there is no file or folder",
+    "data=coco": "data.path is required",
+    "trainer.steps=1 trainer.epochs=1": "both set",
+    "trainer.ema_decay=0.5": "this needs trainer.average=ema",
+    "trainer.loss_scale=8": "only precision=float16",
+    "trainer.eager=true trainer.xla=true": "not compiled",
+    "strategy.partition=[1,2,1,1]": "For partition, use strategy=tpu",
+    "optimizer=adam,sgd": "add --multirun",
+    "seed=${nowhere}": "seed: Interpolation key 'nowhere' not found",
+    "model.anchor_ratios=[1,": "quote it twice",
+    "hydra.run.dir=x": "Use run_dir",
+    "task=detection adam": "adam: expected key=value",
+    "lsit": "Did you mean list?",
+    "--plugn x.py": "Did you mean --plugin?",
+    "--plugin nothing.py": "there is no file",
+    "--plugin no_such_module": "no such module",
+    "--config-dir nowhere": "there is no folder",
+    "list optimiser": "Did you mean optimizer?",
+    "list optimizer adma": "Did you mean adam?",
+    "resume nowhere": "not a run folder",
+}
+
+
+@pytest.mark.parametrize("argv", MISTAKES)
+def test_a_mistake_exits_2_and_says_how_to_mend_it(argv, capsys):
+    assert command(*argv.split()) == 2
+    assert MISTAKES[argv] in capsys.readouterr().err
+    assert not os.listdir()
+
+
+def test_mistakes_and_listings_never_load_tensorflow():
+    script = f"""
+import contextlib, sys, muster
+for argv in ["trainer.stpes=3", "data.path=nowhere", "data.path=.", "list", "list optimizer adam",
+             "--help", "--cfg job model=retinanet_r18",
+             "--plugin {ROOT / "examples/own_components.py"} list task curve_fit"]:
+    with contextlib.suppress(SystemExit):
+        muster.main(argv.split())
+sys.exit("tensorflow" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("error: ") == 3
+    assert "task.loss=log_cosh" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "name", ["my data", "a=b", "a,b", "[x] (1)", "données 数据", "it's", "007", "a\\"]
+)
+def test_awkward_paths_need_no_quotes_and_start_here(name):
+    Path(name).mkdir()
+    config = compose(f"data.path={name}", f"run_dir={name}")
+    assert config["data"]["path"] == config["run_dir"] == str(Path.cwd() / name)
+
+
+def test_a_missing_path_gets_its_nearest_neighbour():
+    Path("photos").mkdir()
+    with pytest.raises(muster.ConfigError, match=f"Did you mean {Path.cwd()}/photos"):
+        compose("data.path=potos/train")
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(st.text(st.characters(min_codepoint=32, max_codepoint=0x2FF), min_size=1))
+def test_spelled_text_reads_back(text):
+    assert overrides.read(f"key={overrides.spell(text)}").value() == text
+
+
+def test_every_option_composes_and_every_setting_is_described():
+    composer = Composer()
+    for group in (*entries.RUN_GROUPS, "experiment"):
+        for name in [
+            *composer.presets(group),
+            *(entries.of_kind(group) if group != "experiment" else ()),
+        ]:
+            try:
+                assert composer.compose([f"{group}={name}"]).choices[group] == name
+            except muster.ConfigError as error:
+                assert "data.path is required" in str(error)
+                assert composer.compose([f"{group}={name}", "data.path=."]).choices[group] == name
+    for group in entries.GROUPS:
+        for entry in entries.of_kind(group).values():
+            if entry.target.__module__.startswith("muster."):
+                assert entry.summary, entry.name
+                assert all(param.description for param in entry.params.values()), entry.name
+
+
+def test_signature_task_preset_recipe_and_command_line_rank_in_that_order():
+    write(
+        "mine/trainer/long.yaml",
+        "defaults: [standard, _self_]\nsteps: 5000\nbatch_size: 4\nl2: 0.1",
+    )
+    write(
+        "mine/experiment/best.yaml",
+        """\
+        # @package _global_
+        defaults:
+          - override /trainer: long
+          - override /model: retinanet_r18
+        trainer: {batch_size: 2, l2: 0.2, log_every: "${trainer.batch_size}"}
+        """,
+    )
+    trainer = compose("experiment=best", "trainer.l2=0.3", config_dir="mine")["trainer"]
+    names = ("accumulate", "clip_norm", "steps", "batch_size", "l2", "log_every")
+    assert [trainer[name] for name in names] == [1, 10.0, 5000, 2, 0.3, 2]
+    config = compose("+experiment=best", "trainer.epochs=3", "model=retinanet", config_dir="mine")
+    assert (config["trainer"]["steps"], config["trainer"]["epochs"]) == (None, 3)
+    assert config["model"]["pretrained"] is None
+    schedule = compose("schedule.warmup_epochs=1")["schedule"]
+    assert (schedule["warmup_steps"], schedule["warmup_epochs"]) == (None, 1)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("model/x", "defaults: [retinanet, _self_]\nchanels: 3", "Did you mean model.channels"),
+        ("model/x", "defaults: [retinant, _self_]", "Did you mean retinanet"),
+        ("model/x", "channels: 3", "names the entry that it extends"),
+        ("model/x", "channels: [3", r"(?s)x\.yaml.*line 1"),
+        ("model/retinanet_r18", "channels: 3", "defined twice"),
+        ("optimizer/adam", "beta_1: 0.5", "defined twice"),
+        ("experiment/x", "# @package _global_\nhydra: {job: {chdir: true}}", "hydra.job.chdir"),
+        ("experiment/x", "trainer: {steps: 3}", "# @package _global_"),
+    ],
+)
+def test_mistakes_in_users_yaml(file, text, message):
+    write(f"mine/{file}.yaml", text)
+    with pytest.raises(muster.ConfigError, match=message):
+        compose(file.replace("/", "="), config_dir="mine")
+
+
+def test_cfg_list_and_completion(capsys):
+    assert command("--cfg", "job", "optimizer=sgd") == 0
+    assert yaml.safe_load(capsys.readouterr().out) == compose("optimizer=sgd")
+    assert command("list") == 0
+    assert "retinanet_r18" in capsys.readouterr().out
+    assert command("list", "optimizer", "adam") == 0
+    shown = capsys.readouterr().out
+    for text in (
+        "learning_rate=0.001",
+        "beta_1=0.9",
+        "Decay of the gradient's mean",
+        "standard.py:",
+    ):
+        assert text in shown
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("optimizer=ada", "optimizer=adamw"), ("trainer.ste", "trainer.steps=")]
+)
+def test_tab_completion(typed, offered, capsys, monkeypatch):
+    monkeypatch.setenv("COMP_LINE", f"muster {typed}")
+    assert command("-sc", "query=bash") == 0
+    assert offered in capsys.readouterr().out.split()

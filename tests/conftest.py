@@ -1,0 +1,29 @@
+import os
+
+import pytest
+import toy  # noqa: F401 (registers its components)
+
+from muster.engine import hardware
+from muster.registry import entries, plugins
+
+plugins.load()  # Some tests are parametrised over the registry.
+
+
+def pytest_sessionstart(session):
+    for name in list(os.environ):
+        if name == "TF_CONFIG" or name.startswith("SLURM_"):
+            del os.environ[name]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tests compare bits, on virtual CPUs.
+
+    # Both must come before the first op, and some tests run ops without a run.
+    hardware.set_threads("auto")
+    hardware.cpus(1)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test works in a folder of its own, and leaves the registry as it found it."""
+    monkeypatch.chdir(tmp_path)
+    for kind, table in entries._table.items():
+        monkeypatch.setitem(entries._table, kind, dict(table))
+    monkeypatch.setattr(plugins, "_named", [])

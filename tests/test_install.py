@@ -1,0 +1,58 @@
+"""Muster as installed, beside a user's own `tasks.py` and `conf/`."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from support import ROOT, TINY_DETECTOR, read_json
+
+
+def run(*argv, **options):
+    ours = ("TF_", "VIRTUAL_ENV", "UV_PROJECT")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    done = subprocess.run(
+        argv, capture_output=True, text=True, env=env | {"PYTHONPATH": "."}, **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_command_runs_in_a_users_folder(source, tmp_path):
+    uv, checkout = [sys.executable, "-m", "uv"], tmp_path / "checkout"
+    files = run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).stdout.splitlines()
+    for file in filter(lambda file: os.path.lexists(ROOT / file), files):
+        (checkout / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / file, checkout / file, follow_symlinks=False)
+    if source == "wheel":
+        run(*uv, "build", cwd=checkout)  # The wheel is built from the sdist, so both are tried.
+        (requirement,) = checkout.glob("dist/*.whl")
+        tops = {name.split("/")[0] for name in zipfile.ZipFile(requirement).namelist()}
+        assert {top for top in tops if not top.endswith(".dist-info")} == {"muster"}
+    else:
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for step in (["init"], ["add", "."], ["commit", "-m", "all"]):
+            run(*git, *step, cwd=checkout)
+        requirement = f"git+{checkout.as_uri()}"
+    environment = tmp_path / "environment"
+    run(*uv, "venv", "--python", sys.executable, environment)
+    run(*uv, "pip", "install", "--no-compile", "--python", environment, requirement, cwd=checkout)
+    shutil.rmtree(checkout)
+
+    Path("project/conf").mkdir(parents=True)
+    Path("project/conf/config.yaml").write_text("theirs: true\n")
+    for name in ("tasks.py", "models.py", "conf/__init__.py"):
+        Path("project", name).write_text("raise SystemExit('the user\\'s module was imported')")
+    muster = environment / "bin" / "muster"
+    done = run(muster, *TINY_DETECTOR, "optimizer=adam", cwd="project")
+    assert done.stderr == ""
+    (folder,) = Path("project/runs").iterdir()
+    assert read_json(folder / "result.json")["status"] == "completed"
+    run(muster, "report", folder, "-o", "report.html", cwd="project")
+    assert Path("project/report.html").stat().st_size > 0
+    shutil.rmtree(environment)
