@@ -19,7 +19,7 @@ from muster.runs.summary import Run, is_number
 
 _POINTS = 200
 _PICTURES = 8
-_PICTURE_SIDE = 640
+_PICTURE_SIDE = 1024
 _SCATTERS = 12
 
 log = logging.getLogger("muster")
@@ -70,7 +70,6 @@ def objectives(runs: Sequence[Run]) -> dict[str, Callable[[Run], float | None]]:
         f"{metric} ({goal})"
         for sweep in {run.sweep: None for run in runs if run.sweep}
         for metric, goal in sweep.objectives
-        if len(sweep.objectives) > 1
     ]
     return {name: _objective(name) for name in names}
 

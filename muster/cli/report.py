@@ -24,7 +24,7 @@ _FILES = Path(__file__).with_name("page")
 # Of each ranking, so that the page of a large sweep stays small enough to send.
 _WITH_CURVES = 50
 _SIDE_BY_SIDE = 8
-_WITH_PICTURES = 4
+_WITH_PICTURES = 3
 
 
 def command(argv: list[str]) -> int:
@@ -71,6 +71,7 @@ def render(picked: Selection, title: str) -> str:
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
         sweeps=list({run.sweep: None for run in picked.runs if run.sweep}),
         sections=sections,
+        with_curves=_WITH_CURVES,
         label=label,
         command_line=repeat.line,
         script=script,

@@ -20,6 +20,7 @@ from muster.runs.summary import Run, is_number
 
 _GAP = "  "
 _TROUBLES = 10
+_BELOW = 6  # Settings that a terminal is too narrow for go below their row.
 
 
 def as_table(picked: Selection) -> None:
@@ -47,7 +48,7 @@ def as_json(picked: Selection) -> None:
     """A list with one object on each line."""
     encode = json.JSONEncoder(default=str).encode
     lines = map(encode, columns.records(picked.runs, _for_programs(picked)))
-    print("[" + ",\n ".join(lines) + "]")
+    print("[" + ",\n ".join(map(_strict, lines)) + "]")
 
 
 def as_csv(picked: Selection) -> None:
@@ -62,6 +63,12 @@ def as_csv(picked: Selection) -> None:
 def _for_programs(picked: Selection) -> list[str]:
     runs = picked.runs
     return list(dict.fromkeys([*columns.FIXED, *picked.settings(runs), *columns.metrics(runs)]))
+
+
+def _strict(line: str) -> str:
+    """JSON has no infinity, which a setting may be, so it becomes text."""
+    odd = "Infinity" in line or "NaN" in line
+    return json.dumps(json.loads(line, parse_constant=str)) if odd else line
 
 
 def _inert(value: Any) -> Any:
@@ -91,9 +98,14 @@ def _grid(runs: Sequence[Run], picked: Selection, more: list[str]) -> None:
             left_out.append(name)
     header, *lines = (_GAP.join(row).rstrip() for row in zip(*grid, strict=True))
     _print(header, bold=True)
-    _print("\n".join(lines))
-    if left_out:
-        _print(_one_line(f"These differ too (see --show): {some(left_out, 8)}"))
+    for run, line in zip(runs, lines, strict=True):
+        _print(line)
+        if below := [
+            f"{key}={text}" for key in left_out[:_BELOW] if (text := wording.cell(run, key))
+        ]:
+            _print(_one_line(f"{' ' * 8}{_GAP.join(below)}"))
+    if left_out[_BELOW:]:
+        _print(_one_line(f"These differ too (see --show): {some(left_out[_BELOW:], 8)}"))
 
 
 def _verdict(runs: Sequence[Run]) -> None:

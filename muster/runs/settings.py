@@ -20,6 +20,8 @@ Settings = dict[str, Any]
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _BLOCK = re.compile(r"\n(?=\w)")
 _ENTRY = re.compile(r"\n(?=  \w)")
+# Sampled values never repeat, but they are numbers, and these spellings need no YAML parser.
+_NUMBER = re.compile(r"(\w+):(?:\n  (\w+):)? (-?(?:0|[1-9]\d*)(\.\d+(?:e[-+]\d+)?)?)\n?", re.ASCII)
 _UNREADABLE = (yaml.YAMLError, ValueError, TypeError, RecursionError)
 
 
@@ -38,12 +40,12 @@ def read(place: Place) -> Settings:
 
 
 def by_key(config: dict[str, Any]) -> Settings:
-    """A config by the keys of the command line, without `run_dir`, which is no setting."""
+    """A config by the keys of the command line, without the folders that a run is kept in."""
     settings: Settings = {}
     for key, value in config.items():
         if isinstance(value, dict):
             settings |= {key if k == "name" else f"{key}.{k}": v for k, v in value.items()}
-        elif key != "run_dir":
+        elif key not in ("run_dir", "sweep_dir"):
             settings[str(key)] = value
     return settings
 
@@ -63,11 +65,18 @@ def _block(text: str) -> Settings:
     heading, *entries = _ENTRY.split(text)
     if not entries or not heading.endswith(":"):
         return _parse(text)
-    return {k: v for entry in entries for k, v in _parse(f"{heading}\n{entry}").items()}
+    settings: Settings = {}
+    for entry in entries:
+        settings |= _parse(f"{heading}\n{entry}")
+    return settings
 
 
 @lru_cache(maxsize=4096)
 def _parse(text: str) -> Settings:
+    if match := _NUMBER.fullmatch(text):
+        key, name, digits, fraction = match.groups()
+        number = float(digits) if fraction else int(digits)
+        return by_key({key: {name: number} if name else number})
     config = yaml.load(f"{text}\n", _LOADER)
     if not isinstance(config, dict):
         raise ValueError("it holds no mapping.")

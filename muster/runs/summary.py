@@ -34,7 +34,12 @@ class Trial:
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """A sweep folder. `objectives` holds (metric, goal) pairs, and `trials` is by folder name."""
+    """A sweep folder.
+
+    Attributes:
+        objectives: The (metric, goal) pairs of a search that weighs several. Otherwise none.
+        trials: By folder name.
+    """
 
     path: str
     status: str
@@ -111,6 +116,8 @@ def read_sweep(path: str) -> Sweep:
     check_format(content, place)
     try:
         status, front = str(content["status"]), content.get("pareto") or []
+        # A sweep over tasks lists several too, but each of its trials has only one of them.
+        objectives = content["objectives"] if "pareto" in content else []
         return Sweep(
             path,
             "dead" if status == "running" and not lock.is_held(Place(path)) else status,
@@ -118,7 +125,7 @@ def read_sweep(path: str) -> Sweep:
             list(map(str, content["plugins"])),
             str(content["search"]["name"]),
             list(map(str, content["swept"])),
-            [(str(aim["metric"]), str(aim["goal"])) for aim in content["objectives"]],
+            [(str(aim["metric"]), str(aim["goal"])) for aim in objectives],
             {_folder_name(trial): _trial(trial, front) for trial in content["trials"]},
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -138,6 +145,8 @@ def join_sweep(run: Run, sweep: Sweep, name: str) -> Run:
             run.status, run.error = "damaged", f"{run.path} is gone, though the trial completed."
     elif trial.status == "failed" and run.status in ("dead", "stopped"):
         run.status, run.error = "failed", trial.error
+    elif trial.status == run.status:
+        run.error = run.error or trial.error
     return run
 
 

@@ -32,7 +32,8 @@ class EventFile:
         """Gives the run a row, under `name`, in TensorBoard's HParams table."""
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-        summary = hparams_pb(dict(settings), trial_id=name).SerializeToString()
+        values = {k: _as_utf8(v) if isinstance(v, str) else v for k, v in settings.items()}
+        summary = hparams_pb(values, trial_id=_as_utf8(name)).SerializeToString()
         self._write(0, summary=tf.compat.v1.Summary.FromString(summary))
 
     def scalars(self, step: int, prefix: str, figures: Mapping[str, float | None]) -> None:
@@ -57,3 +58,8 @@ class EventFile:
         with as_os_error(self._place):
             self._writer.write(event.SerializeToString())
             self._writer.flush()
+
+
+def _as_utf8(text: str) -> str:
+    """A path need not be valid text, and protobuf takes nothing else."""
+    return text.encode(errors="backslashreplace").decode()

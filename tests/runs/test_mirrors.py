@@ -88,7 +88,7 @@ def hparams_of(folder):
 
 
 def test_every_run_has_hparams_and_its_best_score():
-    with launched({}) as recorder:
+    with launched({"model.pretrained": "caf\udce9.h5"}) as recorder:  # a Latin-1 file name
         recorder.result(result_with(0.5))
     values, scalars = hparams_of("run")
     assert (values["optimizer"], values["optimizer.learning_rate"]) == ("adam", 0.001)

@@ -86,6 +86,13 @@ def test_several_objectives_are_each_charted_with_their_front(cli):
     assert charts[2]["points"] == [[0, 1, 5.0], [1, 2, 6.0], [2, 3, 7.0]]
 
 
+def test_a_sweep_over_metrics_charts_each_trial_under_its_own(cli):
+    aims = [{"metric": "AP", "goal": "max"}, {"metric": "accuracy", "goal": "max"}]
+    make_sweep("sweeps/s", [trial(0, {"task": "classification"}, scores=[0.9])], objectives=aims)
+    RunFolder(Place("sweeps/s/000")).write_result(result_with(0.9, metric="accuracy"))
+    assert [chart["y"] for chart in figures.scatters(index.find([]))] == ["accuracy"]
+
+
 def test_a_long_curve_is_thinned_and_keeps_its_ends(cli):
     folder = make_run("runs/a", None)
     for step in range(1, 1001):

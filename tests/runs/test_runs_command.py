@@ -50,6 +50,14 @@ def test_the_table_says_which_was_best_and_why(cli, three):
     assert why in lines
 
 
+def test_settings_that_a_terminal_has_no_room_for_go_below_their_row(cli, three, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "50")
+    lines = cli("runs").out.splitlines()
+    assert (lines[2].split()[-1], lines[3].strip()) == ("adam", f"{RATE}=0.01")
+
+
 def test_a_lone_winner_still_shows_what_sets_it_apart(cli, three):
     assert column(cli, RATE, "--top", "1") == {"b": 0.01}
 
@@ -208,6 +216,11 @@ def test_formulas_stay_text_in_csv_and_numbers_stay_numbers(cli):
     assert column(cli, "tags", "--where", "tags==1+1") == {"a": ["=1+1"]}
 
 
+def test_json_stays_strict_when_a_setting_is_infinite(cli):
+    make_run("runs/a", settings={"trainer.clip_norm": float("inf")})
+    assert column(cli, "trainer.clip_norm", "--show", "trainer.*") == {"a": "Infinity"}
+
+
 def test_a_name_cannot_steer_the_terminal(cli):
     make_run("runs/a\x1b[2J\nb")
     out = cli("runs").out
@@ -270,12 +283,16 @@ def test_no_runs_is_no_error(cli):
 
 @pytest.mark.parametrize(
     "value",
-    ["a\n\nb: c\n  d: e\n", "word " * 60, "1e-3", "", {"x": {"y": [1, 2]}}, [{"k": 1}, [2]], 1e-7],
+    [
+        *("a\n\nb: c\n  d: e\n", "word " * 60, "1e-3", "", {"x": {"y": [1, 2]}}, [{"k": 1}, [2]]),
+        *(1e-7, -3, 2.0, 1e22, "007", "1.5"),
+    ],
 )
 def test_a_config_read_in_pieces_equals_one_read_whole(tmp_path, value):
     changes = {"model.odd": value, "trainer.odd": value}
     folder = make_run(tmp_path / "a", settings=changes)
-    assert settings.read(folder.place / "config.yaml") == settings.by_key(config_with(changes))
+    read = settings.read(folder.place / "config.yaml")
+    assert repr(read) == repr(settings.by_key(config_with(changes)))  # 2.0 is not 2
 
 
 def test_an_edited_config_is_still_read(tmp_path):

@@ -9,7 +9,7 @@ const colourOf = (index) => COLOURS[index] ?? GREY;
 const short = (value) => {
   const size = Math.abs(value);
   const rounded = Number(value.toPrecision(5));
-  return size && (size < 1e-3 || size >= 1e6) ? rounded.toExponential() : String(rounded);
+  return size && (size < 1e-4 || size >= 1e6) ? rounded.toExponential() : String(rounded);
 };
 
 function add(parent, tag, attributes = {}, text = "") {
