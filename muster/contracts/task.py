@@ -42,6 +42,10 @@ class HostMetric(abc.ABC):
     def result(self) -> float | Mapping[str, float | None] | None:
         """One figure, or several under their own names. None stands for undefined."""
 
+    def pictures(self) -> Mapping[str, np.ndarray]:
+        """RGB images of uint8 about the whole split, such as a confusion matrix, by file name."""
+        return {}
+
 
 class Task(abc.ABC):
     """Base class of tasks. Only `losses` is required.
@@ -65,8 +69,8 @@ class Task(abc.ABC):
         """
         return example
 
-    def targets(self, model: keras.Model, batch: Batch) -> Batch:
-        """Adds to the batch whatever derives from its labels, outside the gradient tape."""
+    def targets(self, model: keras.Model, batch: Batch, *, training: bool) -> Batch:
+        """Derives targets from the labels, or mixes examples, outside the gradient tape."""
         return batch
 
     def forward(self, model: keras.Model, batch: Batch, *, training: bool) -> Any:

@@ -6,7 +6,6 @@ import dataclasses
 import hashlib
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from muster.contracts import DataError, DataSpec, Example, Problem
 from muster.contracts.errors import some
 from muster.data import images
 from muster.data.images import ImageFile
+from muster.data.labelled import warn_of_lookalikes
 
 # Tools disagree on whether pixels count from 0 or 1, so a box this far outside is no fault.
 _SLACK = 1.0
@@ -136,14 +136,7 @@ def _class_map(reading: Reading, trained: DataSpec | None) -> dict[str, int]:
     if not used:
         raise DataError("The annotations hold no objects.")
     class_ids = reading.class_ids or {name: i for i, name in enumerate(sorted(used), 1)}
-    alike = defaultdict(list)
-    for name in class_ids:
-        alike["".join(name.casefold().split())].append(name)
-    for names in alike.values():
-        if len(names) > 1:
-            log.warning(
-                "These classes differ only by case or spaces, and are kept apart: %s", names
-            )
+    warn_of_lookalikes(class_ids)
     return class_ids
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from muster.contracts import DataError, Example, Examples
 from muster.contracts.seeds import stream
+from muster.data.splits import Mixture
 
 Arrays = dict[str, np.ndarray]
 Prepare = Callable[[Example, np.random.Generator | None], Example]
@@ -49,15 +50,32 @@ class TrainBatches:
     ) -> None:
         self._examples, self._prepare, self._seed, self._share = examples, prepare, seed, share
         self._shape = (accumulate, batch_size)
-        self._order = lru_cache(4)(lambda e: stream(seed, "order", e).permutation(len(examples)))
+        self._tables = [np.arange(len(examples))]
+        self._counts = [batch_size]
+        if isinstance(examples, Mixture):
+            self._tables = list(examples.members.values())
+            self._counts = list(examples.counts(batch_size).values())
+        self._order = lru_cache(4 * len(self._tables))(self._permutation)
+
+    def _permutation(self, epoch: int, table: int = 0) -> np.ndarray:
+        rng = stream(self._seed, f"order{table or ''}", epoch)
+        return rng.permutation(self._tables[table])
+
+    def _index(self, position: int) -> int:
+        """The example at a position of the stream. Each table runs through epochs of its own."""
+        batch, slot = divmod(position, self._shape[1])
+        table = 0
+        while slot >= self._counts[table]:
+            slot, table = slot - self._counts[table], table + 1
+        epoch, offset = divmod(batch * self._counts[table] + slot, len(self._tables[table]))
+        return int(self._order(epoch, table)[offset])
 
     def __getitem__(self, step: int) -> Arrays:
         size = self._shape[0] * self._shape[1]
         positions = self._share.of(step * size + np.arange(size).reshape(self._shape))
         indices, prepared = [], []
         for position in positions.ravel().tolist():
-            epoch, offset = divmod(position, len(self._examples))
-            indices.append(int(self._order(epoch)[offset]))
+            indices.append(self._index(position))
             rng = stream(self._seed, "augment", position)
             prepared.append(self._prepare(self._examples[indices[-1]], rng))
         return _stack(prepared, np.reshape(indices, positions.shape))

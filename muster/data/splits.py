@@ -68,6 +68,46 @@ class Subset:
         return self._examples[int(self._indices[index])]
 
 
+class Mixture:
+    """A training split of several tables, each of which fills a fixed share of every batch.
+
+    Args:
+        examples: Those of all tables.
+        members: The indices of each table's examples, by the table's name.
+        shares: Each table's weight.
+    """
+
+    def __init__(
+        self, examples: Examples, members: Mapping[str, np.ndarray], shares: Mapping[str, float]
+    ) -> None:
+        if empty := [name for name, indices in members.items() if not len(indices)]:
+            raise DataError(f"The table {empty[0]} has no training examples.")
+        self._examples, self.members, self._shares = examples, members, shares
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, index: int) -> Example:
+        return self._examples[index]
+
+    def counts(self, batch_size: int) -> dict[str, int]:
+        """Each table's examples in a batch."""
+        total = sum(self._shares.values())
+        exact = {name: batch_size * self._shares[name] / total for name in self.members}
+        if any(abs(count - round(count)) > 1e-6 or count < 0.5 for count in exact.values()):
+            raise ConfigError(
+                f"trainer.batch_size={batch_size} does not divide into the tables' shares: "
+                + ", ".join(f"{count:g} from {name}" for name, count in exact.items())
+            )
+        return {name: round(count) for name, count in exact.items()}
+
+    def only(self, indices: np.ndarray) -> Mixture:
+        members = {
+            name: np.flatnonzero(np.isin(indices, own)) for name, own in self.members.items()
+        }
+        return Mixture(Subset(self._examples, indices), members, self._shares)
+
+
 def standardise(data: Any, source: str) -> tuple[Data, dict[str, Examples]]:
     """Checks a source's result. Gives it a fingerprint, and its splits their usual names."""
     if not isinstance(data, Data):
@@ -116,8 +156,9 @@ def with_validation(
     count = min(max(round((holdout or DEFAULT_HOLDOUT) * len(train)), 1), len(train) - 1)
     order = stream(seed, "holdout").permutation(len(train))
     log.info("Holding out %d of %d training examples for validation.", count, len(train))
+    kept = np.sort(order[count:])
     return result | {
-        "train": Subset(train, np.sort(order[count:])),
+        "train": train.only(kept) if isinstance(train, Mixture) else Subset(train, kept),
         "validation": Subset(train, np.sort(order[:count])),
     }
 

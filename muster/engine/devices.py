@@ -54,15 +54,6 @@ class Devices:
                 f"{key}={size}: {self.replicas} replicas cannot share this evenly. Try {nearest}."
             )
 
-    def check_partitions(self, input_shape: Sequence[int], batch: int, eval_batch: int) -> None:
-        for (key, factors), size in zip(self._partitions.items(), (batch, eval_batch), strict=True):
-            shape = [size // self.replicas, *input_shape]
-            if factors and (len(factors) != len(shape) or np.mod(shape, factors).any()):
-                raise ConfigError(
-                    f"strategy.{key}={list(factors)}: a replica's input has the shape {shape}. "
-                    "Give one factor for each axis, which divides it."
-                )
-
     def run(self, function: Callable[[Any], Any], feed: Any) -> Any:
         """Calls the function on each replica, with its row of every tensor in `feed`."""
 
@@ -75,9 +66,15 @@ class Devices:
 
     def partitioned(self, batch: Batch, *, training: bool) -> Batch:
         """On a replica: marks the batch's input to be split over that replica's cores."""
-        factors = self._partitions["partition" if training else "eval_partition"]
-        if not factors:
+        key = "partition" if training else "eval_partition"
+        if not (factors := self._partitions[key]):
             return batch
+        shape = list(batch["input"].shape) if "input" in batch else []
+        if len(factors) != len(shape) or np.mod(shape, factors).any():
+            raise ConfigError(
+                f"strategy.{key}={list(factors)}: a replica's input has the shape {shape}. "
+                "Give one factor for each axis, which divides it."
+            )
         split = self.strategy.experimental_split_to_logical_devices(batch["input"], list(factors))
         return {**batch, "input": split}
 

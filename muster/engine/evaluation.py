@@ -31,7 +31,7 @@ class Evaluation:
     """The figures of a split, and pictures of its first examples."""
 
     figures: Figures
-    pictures: list[np.ndarray]
+    pictures: dict[str, np.ndarray]
 
 
 class Evaluator:
@@ -61,7 +61,7 @@ class Evaluator:
         self._metrics.reset()
         sums: dict[str, float] = defaultdict(float)
         counts: dict[str, float] = defaultdict(float)
-        pictures: list[np.ndarray] = []
+        pictures: dict[str, np.ndarray] = {}
         numbers = range(len(self.batches))[:limit]
         with closing(prefetched(self.batches, numbers, self._runtime.threads)) as stream:
             for number, batch in enumerate(stream):
@@ -73,8 +73,10 @@ class Evaluator:
                     if not math.isfinite(sums[name]) and limit is None:
                         raise DivergedError(f"The loss {name!r} is {sums[name]} in evaluation.")
                 self._metrics.update(measures)
-                pictures += self._draw(measures, number * self._job.eval_batch_size, real)
+                pictures |= self._draw(measures, number * self._job.eval_batch_size, real)
                 on_batch(number + 1, len(numbers))
+        if self._job.trainer.pictures:
+            pictures |= self._metrics.pictures()
         return Evaluation(self._metrics.result() | self._losses(sums, counts), pictures)
 
     def _run(self, batch: Any, number: int, real: int) -> Any:
@@ -91,13 +93,13 @@ class Evaluator:
         total = sum(weights.get(name, 1.0) * mean for name, mean in means.items())
         return {"loss": float(total), **{f"loss/{name}": mean for name, mean in means.items()}}
 
-    def _draw(self, measures: Any, first: int, real: int) -> list[np.ndarray]:
-        drawn = []
+    def _draw(self, measures: Any, first: int, real: int) -> dict[str, np.ndarray]:
+        drawn = {}
         for row in range(min(real, self._pictures - first)):
             prediction = tf.nest.map_structure(lambda rows, row=row: rows[row], measures[1])
             example = self.batches.examples[first + row]
-            drawn.append(self._task.picture(example, prediction, self._job.spec))
-        return [picture for picture in drawn if picture is not None]
+            drawn[f"{first + row:03d}"] = self._task.picture(example, prediction, self._job.spec)
+        return {name: picture for name, picture in drawn.items() if picture is not None}
 
     def _on_all_replicas(self, feed: Mapping[str, Any]) -> Any:
         devices = self._runtime.devices
@@ -108,7 +110,7 @@ class Evaluator:
     def _on_replica(self, feed: Mapping[str, Any]) -> Any:
         task, model = self._task, self._model
         with seeded(feed["keys"][0]):
-            batch = tracing.call(task.targets, model, feed["batch"])
+            batch = tracing.call(task.targets, model, feed["batch"], training=False)
         with seeded(feed["keys"][1]):
             inputs = self._runtime.devices.partitioned(batch, training=False)
             outputs = tracing.forward(task, model, inputs, training=False)

@@ -182,7 +182,8 @@ class Loop:
             inputs = self._inputs.reshape(-1, *self._inputs.shape[3:])[
                 : self.job.trainer.log_inputs
             ]
-            self.recorder.images(self.progress.step, "input", list(map(_as_pixels, inputs)))
+            named = {f"{index:03d}": _as_pixels(image) for index, image in enumerate(inputs)}
+            self.recorder.images(self.progress.step, "input", named)
 
     def _evaluate(self, _steps: tf.Tensor) -> None:
         def on_batch(done: int, batches: int) -> None:
@@ -242,6 +243,8 @@ def _controller(
 
 
 def _as_pixels(image: np.ndarray) -> np.ndarray:
+    if image.ndim == 4:  # a clip: its frames side by side
+        image = np.concatenate(list(image), axis=1)
     if image.dtype == np.uint8:
         return image
     low, high = float(image.min()), float(image.max())

@@ -61,6 +61,9 @@ class MetricSet:
                 figures[key] = number if math.isfinite(number) else None
         return figures
 
+    def pictures(self) -> dict[str, np.ndarray]:
+        return {k: v for metric in self._metrics.values() for k, v in metric.pictures().items()}
+
     def state(self) -> Named:
         """The variables of the Keras metrics, so that a resume continues their interval."""
         return {

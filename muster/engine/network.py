@@ -42,7 +42,9 @@ class Network:
             self.model = _checked(entries.build(config, "model", spec), config["model"]["name"])
             if not self.model.built or not getattr(self.model, "inputs", None):
                 # A subclassed model makes its variables when it is first called.
-                task.forward(self.model, task.targets(self.model, sample), training=False)
+                task.forward(
+                    self.model, task.targets(self.model, sample, training=False), training=False
+                )
         self.layers = list(self.model._flatten_layers())
         counters = {
             id(v) for m in self.layers if isinstance(m, keras.metrics.Metric) for v in m.weights

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -35,7 +35,7 @@ class Recorder:
     def row(self, row: Mapping[str, Any]) -> None:
         """Logs the figures of one step and split."""
 
-    def images(self, step: int, kind: str, images: Sequence[np.ndarray]) -> None:
+    def images(self, step: int, kind: str, images: Mapping[str, np.ndarray]) -> None:
         """Logs `input` images to TensorBoard, and `prediction` pictures as files too."""
 
     def checkpoint(self, checkpoint: Checkpoint, keep: int) -> None:
@@ -104,13 +104,13 @@ class FolderRecorder(Recorder, logging.Handler):
         if self._mirror:
             self._mirror.rows([row])
 
-    def images(self, step: int, kind: str, images: Sequence[np.ndarray]) -> None:
-        for index, pixels in enumerate(images):
+    def images(self, step: int, kind: str, images: Mapping[str, np.ndarray]) -> None:
+        for name, pixels in images.items():
             png = to_png(pixels)
             if kind == "prediction":
-                self._folder.write_picture(step, index, png)
+                self._folder.write_picture(step, name, png)
             if self._events:
-                self._events.image(step, f"{kind}/{index}", png, *pixels.shape[:2])
+                self._events.image(step, f"{kind}/{name}", png, *pixels.shape[:2])
 
     def checkpoint(self, checkpoint: Checkpoint, keep: int) -> None:
         root, step = self._folder.checkpoints, checkpoint.progress["step"]

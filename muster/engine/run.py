@@ -64,6 +64,7 @@ def train(
         if chief:
             stack.enter_context(claimed(folder.place, "run_dir", "config.yaml"))
             recorder = stack.enter_context(FolderRecorder(folder).listening())
+            recorder.connect(config)
         job, checkpoint = _plan(config, folder, chief, warm)
 
         stack.enter_context(_explaining_lost_workers())
@@ -176,12 +177,13 @@ def _rehearse(job: Job, session: Session) -> None:
     if job.trainer.log_inputs:
         batch = session.batches[0]
         image = batch["input"].shape[3:] if "input" in batch else ()
-        if len(image) != 2 and image[2:] not in ((1,), (3,)):
+        if len(image) != 2 and not (len(image) in (3, 4) and image[-1] in (1, 3)):
             raise ConfigError(
                 f"trainer.log_inputs={job.trainer.log_inputs}: the inputs are no images."
             )
     session.trace()
-    if not tracing.is_built_in(type(job.task)) or job.monitor not in job.task.scores:
+    proven = tracing.is_built_in(type(job.task)) and job.monitor in job.task.scores
+    if not proven or session.runtime.devices.kind == "TPU":
         figures = session.evaluator.evaluate(limit=1).figures
         if job.monitor not in figures:
             raise ConfigError(

@@ -39,20 +39,28 @@ class Runtime:
 @contextmanager
 def entered(config: Mapping[str, Any], trainer: Trainer) -> Iterator[Runtime]:
     """Finds the devices, and holds the precision policy and determinism for the block."""
-    from tensorflow.python.framework import config as tf_config  # has the public call's inverse
-
     runtime = _resolve(config, trainer)
     policy = keras.mixed_precision.global_policy()
-    switch = {True: tf_config.enable_op_determinism, False: tf_config.disable_op_determinism}
-    was_deterministic = tf_config.is_op_determinism_enabled()
     mixed = "" if runtime.precision == "float32" else "mixed_"
     keras.mixed_precision.set_global_policy(mixed + runtime.precision)
-    switch[runtime.deterministic]()
+    was_deterministic = _set_determinism(runtime.deterministic)
     try:
         yield runtime
     finally:
         keras.mixed_precision.set_global_policy(policy)
-        switch[was_deterministic]()
+        _set_determinism(was_deterministic)
+
+
+def _set_determinism(on: bool) -> bool:
+    """Returns the earlier setting."""
+    from tensorflow.python.framework import config  # The public API can only switch it on.
+
+    earlier = bool(config.is_op_determinism_enabled())
+    (config.enable_op_determinism if on else config.disable_op_determinism)()
+    # That pass merges chains of additions into AddN, whose kernel starts from whichever input
+    # no other op still holds. So the order of the sum, and its last bit, depend on timing.
+    tf.config.optimizer.set_experimental_options({"arithmetic_optimization": not on})
+    return earlier
 
 
 def resolve_precision(precision: str, device: str) -> str:

@@ -85,8 +85,8 @@ def evaluate(
         place = folder.place / "evaluations" / f"{split}-step-{step}-{settings[:8]}"
         try:
             (place / "result.json").write_json(outcome)
-            for index, picture in enumerate(evaluation.pictures):
-                (place / f"{index:03d}.png").write(to_png(picture))
+            for name, picture in evaluation.pictures.items():
+                (place / f"{name}.png").write(to_png(picture))
             outcome["saved_in"] = str(place)
         except OSError as error:
             log.warning("The figures are not saved: cannot write %s: %s.", place, error.strerror)

@@ -30,8 +30,6 @@ def build_network(job: Job, split: str, runtime: Runtime) -> Network:
     runtime.devices.check_batch(key, job.eval_batch_size)
     example = EvalBatches(job.splits[split], job.prepare, 1, Share())[0]
     sample = {name: tf.constant(rows[0]) for name, rows in example.items()}
-    shape = sample["input"].shape[1:] if "input" in sample else ()
-    runtime.devices.check_partitions(shape, job.trainer.batch_size, job.eval_batch_size)
     return Network(job.config, job.task, job.trainer, job.spec, runtime, sample)
 
 
@@ -160,7 +158,8 @@ class Session:
     def _forward_only(self, feed: Mapping[str, Any]) -> dict[str, tf.Tensor]:
         task, model = self._job.task, self.network.model
         with seeded(feed["keys"][0, 1]):
-            batch = tracing.call(task.targets, model, {k: v[0] for k, v in feed["batch"].items()})
+            given = {k: v[0] for k, v in feed["batch"].items()}
+            batch = tracing.call(task.targets, model, given, training=True)
             tracing.forward(task, model, batch, training=True)
         statistics = {name: tf.identity(v) for name, v in self.network.statistics.items()}
         return dict(self.runtime.devices.total(statistics))

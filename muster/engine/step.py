@@ -119,7 +119,7 @@ class ReplicaStep:
 
     def _targets(self, batch: Batch, key: tf.Tensor) -> Batch:
         with seeded(key):
-            return dict(tracing.call(self._task.targets, self.model, batch))
+            return dict(tracing.call(self._task.targets, self.model, batch, training=True))
 
     def _count(self) -> dict[str, tf.Tensor]:
         """What each counted loss is divided by, summed out here since XLA cannot all-reduce."""

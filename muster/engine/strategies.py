@@ -54,7 +54,9 @@ def mirrored(
     if not gpus:
         if device == "auto":
             log.warning("There is no GPU, so the %d replicas share the CPU, for no gain.", count)
-        reduction = tf.distribute.ReductionToOneDevice()
+        reduction = tf.distribute.ReductionToOneDevice(
+            accumulation_fn=lambda parts: sum(parts[1:], parts[0])  # always in this order
+        )
         return tf.distribute.MirroredStrategy(hardware.cpus(count), reduction)
     if count > len(gpus):
         raise ConfigError(f"strategy.replicas={count}: there are only {len(gpus)} GPU(s).")

@@ -149,8 +149,8 @@ class RunFolder:
             if number.isdigit() and int(number) > step:
                 (self.place / "images" / name).remove()
 
-    def write_picture(self, step: int, index: int, png: bytes) -> None:
-        (self.place / "images" / f"step-{step:07d}" / f"{index:03d}.png").write(png)
+    def write_picture(self, step: int, name: str, png: bytes) -> None:
+        (self.place / "images" / f"step-{step:07d}" / f"{name}.png").write(png)
 
     def add_log(self, text: str) -> None:
         (self.place / "run.log").append(text.encode(errors="backslashreplace"))

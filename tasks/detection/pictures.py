@@ -53,12 +53,12 @@ def _with_boxes(
     photo: Image.Image, boxes: np.ndarray, labels: np.ndarray, captions: Sequence[str]
 ) -> Image.Image:
     panel = photo.copy()
-    draw, font = ImageDraw.Draw(panel), ImageFont.load_default(11)
+    draw, font = ImageDraw.Draw(panel), ImageFont.load_default(14)
     for (top, left, bottom, right), label, caption in zip(boxes, labels, captions, strict=True):
         hue = label * 0.618 % 1  # The golden ratio keeps neighbouring classes' colours apart.
         colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.6, 1.0))
         draw.rectangle((left, top, right, bottom), outline=colour, width=2)
-        corner = (left + 1, max(top - 13, 0))
+        corner = (left + 1, max(top - 16, 0))
         draw.rectangle(draw.textbbox(corner, caption, font), fill=colour)
         draw.text(corner, caption, "black", font)
     return panel

@@ -109,7 +109,7 @@ class Detection(Task):
         canvas, slots = spec.input_shape[:2], max(spec.facts["max_objects"], 1)
         return on_canvas(example, canvas, slots, rng, self.scale_jitter, flip)
 
-    def targets(self, model: keras.Model, batch: Batch) -> Batch:
+    def targets(self, model: keras.Model, batch: Batch, *, training: bool) -> Batch:
         anchors = _anchors(model)
         present = batch["labels"] >= 0
         matches = boxes.match(

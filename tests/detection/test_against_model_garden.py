@@ -48,7 +48,7 @@ def test_targets_and_losses(seed, negative):
     task, given = Detection(negative_iou=negative), scene(seed)
     # Model Garden's own anchors, since ties between them are broken by their last bit.
     levels = garden_anchors(SIZE)
-    batch = task.targets(SimpleNamespace(anchors=flat(levels, 4)), given)
+    batch = task.targets(SimpleNamespace(anchors=flat(levels, 4)), given, training=False)
     theirs = {name: [] for name in ("cls_targets", "box_targets", "cls_weights", "box_weights")}
     for image, (objects, labels) in enumerate(zip(given["boxes"], given["labels"], strict=True)):
         real = labels >= 0

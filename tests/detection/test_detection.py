@@ -72,7 +72,7 @@ def test_predictions_come_back_in_the_original_pixels():
     example = {"image": np.zeros((211, 301, 3), np.uint8), "boxes": truth, "labels": [1]}
     batch = {name: tf.constant(value)[None] for name, value in prepared(example).items()}
     model = SimpleNamespace(anchors=np.array([[20, 30, 70, 70], [0, 0, 4, 4]], np.float32))
-    batch = Detection().targets(model, batch | {"index": tf.constant([0])})
+    batch = Detection().targets(model, batch | {"index": tf.constant([0])}, training=False)
     perfect = tf.one_hot(batch["anchor_labels"], 2, 9.0, -9.0)
     _, found = Detection().postprocess(
         model, batch, {"scores": perfect, "boxes": batch["anchor_boxes"]}
@@ -83,7 +83,9 @@ def test_predictions_come_back_in_the_original_pixels():
 
 def test_an_empty_image_and_certain_answers_keep_loss_and_gradient_finite():
     task, model = Detection(focal_gamma=0.5), SimpleNamespace(anchors=np.array([[0.0, 0, 9, 9]]))
-    batch = task.targets(model, {"boxes": tf.zeros([1, 1, 4]), "labels": tf.constant([[-1]])})
+    batch = task.targets(
+        model, {"boxes": tf.zeros([1, 1, 4]), "labels": tf.constant([[-1]])}, training=False
+    )
     assert batch["anchor_labels"].numpy().tolist() == [[boxes.BACKGROUND]]
     outputs = {"scores": tf.Variable([[[-200.0, 200.0]]]), "boxes": tf.Variable(tf.ones([1, 1, 4]))}
     with tf.GradientTape() as tape:
@@ -125,8 +127,8 @@ def test_a_run_on_files_from_start_to_other_data(capsys):
         "run/images/step-0000002/000.png"
     ]
     events = EventAccumulator("run/tensorboard").Reload()
-    assert sorted(events.Tags()["images"]) == ["input/0", "input/1", "prediction/0"]
-    assert events.Images("prediction/0")[0].step == 2
+    assert sorted(events.Tags()["images"]) == ["input/000", "input/001", "prediction/000"]
+    assert events.Images("prediction/000")[0].step == 2
 
     shutil.move("my set, [1]", "moved")
     assert command("resume", "run") == 2

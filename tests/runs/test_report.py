@@ -45,7 +45,7 @@ def sweep(cli):
     best.write_result(result_with(10.0, metrics={"AP": 10.0, f"AP/{SCRIPT}": 1.0, "AP/=1+1": 2.0}))
     best.add_row({"step": 100, "split": "validation", f"AP/{SCRIPT}": 1.0})
     for step, width in ((50, 12), (100, 24)):
-        best.write_picture(step, 0, to_png(np.zeros((8, width, 3), np.uint8)))
+        best.write_picture(step, "000", to_png(np.zeros((8, width, 3), np.uint8)))
     cli("runs", "sweeps/s/001", "--tag", SCRIPT, "--tag", "=1+1")
 
 
@@ -104,7 +104,7 @@ def test_a_long_curve_is_thinned_and_keeps_its_ends(cli):
 
 def test_damaged_pictures_and_rows_are_left_out(cli):
     folder = make_run("runs/a")
-    folder.write_picture(50, 0, b"no picture")
+    folder.write_picture(50, "000", b"no picture")
     (folder.place / "metrics.jsonl").append(b'3\n{"step": "x"}\n{"st')
     assert "Leaving out the pictures" in cli("report").err
     assert "Best: runs/a" in Path("report.html").read_text()
