@@ -1,5 +1,1 @@
-"""The built-in models and backbones."""
-
-from muster.models import resnet, retinanet
-
-__all__ = ["resnet", "retinanet"]
+"""The built-in models and backbones. Each module here is loaded as a plug-in is."""

@@ -1,5 +1,1 @@
-"""The built-in optimizers and schedules."""
-
-from muster.optimizers import addons, layerwise, schedules, standard
-
-__all__ = ["addons", "layerwise", "schedules", "standard"]
+"""The built-in optimizers and schedules. Each module here is loaded as a plug-in is."""

@@ -7,6 +7,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
+import pkgutil
 import sys
 from collections.abc import Iterable
 from functools import cache
@@ -15,13 +16,8 @@ from pathlib import Path
 from muster.contracts import ConfigError
 from muster.registry import entries
 
-_BUILT_IN = (
-    "muster.tasks",
-    "muster.models",
-    "muster.optimizers",
-    "muster.engine.entries",
-    "muster.sweep.searches",
-)
+_PACKAGES = ("muster.tasks", "muster.models", "muster.optimizers")
+_MODULES = ("muster.engine.entries", "muster.sweep.searches")
 
 _named: list[str] = []
 _importing = 0
@@ -37,7 +33,10 @@ def load(plugins: Iterable[str] = ()) -> None:
 
 def load_built_in() -> None:
     """Loads Muster's own components."""
-    for module in _BUILT_IN:
+    for package in _PACKAGES:
+        for found in pkgutil.iter_modules(importlib.import_module(package).__path__):
+            importlib.import_module(f"{package}.{found.name}")
+    for module in _MODULES:
         importlib.import_module(module)
 
 

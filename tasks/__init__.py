@@ -1,5 +1,1 @@
-"""The built-in tasks, with their data sources."""
-
-from muster.tasks import detection
-
-__all__ = ["detection"]
+"""The built-in tasks, with their data sources. Each module here is loaded as a plug-in is."""

@@ -55,7 +55,10 @@ class Task(abc.ABC):
     """
 
     scores: ClassVar[Mapping[str, Literal["max", "min"]]] = {"loss": "min"}
-    """Figures that can pick the best checkpoint, with their goals. The first is the default."""
+    """Figures that can pick the best checkpoint, with their goals.
+
+    The first is the default, unless `survey` names another as the fact `monitor`.
+    """
 
     def survey(self, spec: DataSpec, splits: Mapping[str, Examples]) -> DataSpec:
         """Looks over the data before the model is built, and may add facts to the spec."""

@@ -80,11 +80,11 @@ class Job:
 
     @property
     def monitor(self) -> str:
-        return monitored(self.task, self.trainer)[0]
+        return monitored(self.task, self.trainer, self.spec)[0]
 
     @property
     def goal(self) -> str | None:
-        return monitored(self.task, self.trainer)[1]
+        return monitored(self.task, self.trainer, self.spec)[1]
 
     def prepare(self, example: Example, rng: np.random.Generator | None) -> Example:
         return self.task.prepare(example, self.spec, rng)
@@ -94,9 +94,12 @@ class Job:
         return dataclasses.replace(self, config=config, trainer=entries.build(config, "trainer"))
 
 
-def monitored(task: Task, trainer: Trainer) -> tuple[str, str | None]:
-    """The figure that picks the best checkpoint, and its goal if that is known."""
-    monitor = trainer.monitor or next(iter(task.scores))
+def monitored(task: Task, trainer: Trainer, spec: DataSpec | None = None) -> tuple[str, str | None]:
+    """The figure that picks the best checkpoint, and its goal if that is known.
+
+    Where the right figure depends on the data, the task's `survey` names it in the spec.
+    """
+    monitor = trainer.monitor or (spec and spec.facts.get("monitor")) or next(iter(task.scores))
     is_loss = monitor.split("/")[0] == "loss"
     return monitor, trainer.goal or task.scores.get(monitor, "min" if is_loss else None)
 
