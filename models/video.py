@@ -1,0 +1,159 @@
+"""Video classifiers: a small network for a CPU, and the 3D ResNet that SlowOnly is a case of."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from annotated_types import MinLen
+
+from muster.contracts import ConfigError, DataSpec, keras, tf
+from muster.contracts.bounds import Decay, PositiveInt
+from muster.models.blocks import batch_norm, standardised
+from muster.registry import register
+
+Extent = tuple[int, int, int]
+"""In frames, rows and columns."""
+Kernels = Annotated[Sequence[PositiveInt], MinLen(1)]
+
+_BLOCKS = {26: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
+
+# Most changes between frames are a small part of a pixel's range.
+_CHANGE_GAIN = 4.0
+
+
+@register.model
+def video_convnet(
+    spec: DataSpec,
+    /,
+    *,
+    inputs: Literal["changes", "frames", "both"] = "changes",
+    channels: Annotated[Sequence[PositiveInt], MinLen(1)] = (16, 24, 48, 64, 64),
+    dropout: Decay = 0.3,
+) -> keras.Model:
+    """A few 3D convolutions, quick to train from scratch on a CPU.
+
+    Args:
+        inputs: What it sees. `changes` from frame to frame hide whatever is still, so that few
+            videos teach it the motion and not the room. Take `both` if the scene matters.
+        channels: Width of each convolution. The first four halve the image, and the third and
+            fourth also the time.
+        dropout: Share of the pooled features that training drops.
+    """
+    clips = _input(spec, "video_convnet")
+    x = standardised(clips)
+    if inputs != "frames":
+        if spec.input_shape[0] < 2:
+            raise ConfigError(f"model.inputs={inputs} needs two or more frames in data.frames.")
+        x = _with_changes(x, keep_frames=inputs == "both")
+    for number, width in enumerate(channels, 1):
+        time, space = (2 if number in (3, 4) else 1), (2 if number <= 4 else 1)
+        kernel = (1, 5, 5) if number == 1 else (3, 3, 3)
+        x = _conv_norm(x, width, kernel, (time, space, space), f"layer{number}")
+    return _classifier(clips, x, len(spec.classes), dropout, "video_convnet")
+
+
+@register.model
+def resnet3d(
+    spec: DataSpec,
+    /,
+    *,
+    depth: Literal[26, 50, 101, 152] = 50,
+    width: PositiveInt = 64,
+    stem_kernel: PositiveInt = 5,
+    stem_stride: PositiveInt = 2,
+    pool_stride: PositiveInt = 2,
+    kernels: tuple[Kernels, Kernels, Kernels, Kernels] = ((3,), (3, 1), (3, 1), (1, 3)),
+    gating: bool = True,
+    dropout: Decay = 0.5,
+) -> keras.Model:
+    """A 3D ResNet, whose blocks convolve over time and then over space.
+
+    Args:
+        depth: Number of layers.
+        width: Channels of the stem. Each stage's are a multiple.
+        stem_kernel: Frames that the first convolution spans.
+        stem_stride: Its stride in time.
+        pool_stride: The stride in time of the pooling that follows.
+        kernels: For each stage, the frames that its blocks span. A short list repeats.
+        gating: End each stage with a gate on its channels, computed from their means.
+        dropout: Share of the pooled features that training drops.
+    """
+    clips = _input(spec, "resnet3d")
+    x = _conv_norm(standardised(clips), width, (stem_kernel, 7, 7), (stem_stride, 2, 2), "stem")
+    window = (3 if pool_stride > 1 else 1, 3, 3)
+    x = keras.layers.MaxPool3D(window, (pool_stride, 2, 2), "same", name="backbone/maxpool")(x)
+    for stage, (blocks, spans) in enumerate(zip(_BLOCKS[depth], kernels, strict=True)):
+        if len(spans) > blocks:
+            raise ConfigError(
+                f"model.kernels gives {len(spans)} sizes for stage {stage + 1}, which has "
+                f"{blocks} blocks at model.depth={depth}."
+            )
+        for block, span in zip(range(blocks), itertools.cycle(spans)):
+            stride, gated = 2 if stage and not block else 1, gating and block == blocks - 1
+            x = _bottleneck(x, width << stage, span, stride, gated, f"layer{stage + 1}.{block}")
+    return _classifier(clips, x, len(spec.classes), dropout, "resnet3d")
+
+
+def _input(spec: DataSpec, model: str) -> tf.Tensor:
+    """Of any length and size, since evaluation may use others than training."""
+    if len(spec.input_shape) != 4 or not spec.classes:
+        raise ConfigError(f"model={model} needs clips and classes, but the data is {spec}.")
+    return keras.Input((None, None, None, 3), name="clips")
+
+
+def _with_changes(frames: tf.Tensor, *, keep_frames: bool) -> tf.Tensor:
+    def changes(x: tf.Tensor) -> tf.Tensor:
+        # Saturating, so that a moving limb looks alike whatever its contrast with the ground.
+        change = tf.tanh(_CHANGE_GAIN * (x[:, 1:] - x[:, :-1]))
+        return tf.concat([change, x[:, 1:] / _CHANGE_GAIN], axis=-1) if keep_frames else change
+
+    plain = tf.autograph.experimental.do_not_convert(changes)
+    return keras.layers.Lambda(plain, name="changes")(frames)
+
+
+def _bottleneck(
+    x: tf.Tensor, width: int, span: int, stride: int, gated: bool, name: str
+) -> tf.Tensor:
+    still, strides = (1, 1, 1), (1, stride, stride)
+    y = _conv_norm(x, width, (span, 1, 1), still, f"{name}.time")
+    y = _conv_norm(y, width, (1, 3, 3), strides, f"{name}.space")
+    y = _conv_norm(y, 4 * width, still, still, f"{name}.expand", relu=False)
+    if gated:
+        means = keras.layers.GlobalAvgPool3D(keepdims=True, name=f"backbone/{name}.means")(y)
+        gate = _dense(4 * width, f"backbone/{name}.gate", "sigmoid")(means)
+        y = keras.layers.Multiply(name=f"backbone/{name}.gated")([y, gate])
+    if x.shape[-1] != y.shape[-1]:
+        x = _conv_norm(x, 4 * width, still, strides, f"{name}.shortcut", relu=False)
+    total = keras.layers.Add(name=f"backbone/{name}.add")([x, y])
+    return keras.layers.ReLU(name=f"backbone/{name}.out")(total)
+
+
+def _conv_norm(
+    x: tf.Tensor, channels: int, kernel: Extent, strides: Extent, name: str, relu: bool = True
+) -> tf.Tensor:
+    x = keras.layers.Conv3D(
+        channels,
+        kernel,
+        strides,
+        padding="same",
+        use_bias=False,
+        kernel_initializer=keras.initializers.VarianceScaling(),
+        name=f"backbone/{name}.conv",
+    )(x)
+    x = batch_norm(f"backbone/{name}.bn")(x)
+    return keras.layers.ReLU(name=f"backbone/{name}.act")(x) if relu else x
+
+
+def _dense(units: int, name: str, activation: str | None = None) -> keras.layers.Layer:
+    small = keras.initializers.RandomNormal(stddev=0.01)
+    return keras.layers.Dense(units, activation, kernel_initializer=small, name=name)
+
+
+def _classifier(
+    clips: tf.Tensor, features: tf.Tensor, classes: int, dropout: float, name: str
+) -> keras.Model:
+    x = keras.layers.GlobalAvgPool3D(name="head/pool")(features)
+    x = keras.layers.Dropout(dropout, name="head/dropout")(x)
+    return keras.Model(clips, _dense(classes, "head/logits")(x), name=name)

@@ -1,0 +1,105 @@
+"""Data sources for video classification."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from annotated_types import Ge
+
+from muster.contracts import ConfigError, Data, DataError, DataSpec
+from muster.contracts.bounds import Natural, PositiveInt
+from muster.data import labelled
+from muster.data import videos as video_data
+from muster.data.tree import Tree
+from muster.registry import register
+from muster.tasks.video import moving
+
+Side = Annotated[int, Ge(16)]
+FrameSize = Side | tuple[Side, Side] | Literal["auto"]
+Frames = PositiveInt | Literal["auto"]
+
+_FILE_SHAPE = (16, 64, 64)
+_SAMPLE_SHAPE = (8, 32, 32)
+_CACHE_MB = 2048
+
+
+@register.data
+def videos(
+    trained: DataSpec | None,
+    /,
+    *,
+    path: Path | None = None,
+    frames: Frames = "auto",
+    image_size: FrameSize = "auto",
+    decode_size: Side | Literal["auto"] = "auto",
+    cache_mb: Natural = _CACHE_MB,
+) -> Data:
+    """Video files or folders of frames, with labels. Without a path, the moving digits.
+
+    Args:
+        path: A folder with a folder for each class or with a CSV of labels, or that CSV.
+        frames: Frames in a clip. `auto` is 16, or 8 for the moving digits.
+        image_size: A clip's frames: a square's side, or [height,width]. `auto` is 64, or 32
+            for the moving digits.
+        decode_size: Frames are shrunk to this shorter side as they are read, before any crop.
+            `auto` is one and a half times the longer side of `image_size`.
+        cache_mb: Memory for decoded videos. Those that do not fit are decoded at each use.
+    """
+    if path is None:
+        if (decode_size, cache_mb) != ("auto", _CACHE_MB):
+            key = f"cache_mb={cache_mb}" if decode_size == "auto" else f"decode_size={decode_size}"
+            raise ConfigError(f"data.{key}: this needs data.path. The sample is not decoded.")
+        return moving_digits(frames=frames, image_size=image_size)
+    shape = _shape(frames, image_size, trained.input_shape if trained else _FILE_SHAPE)
+    side = round(1.5 * max(shape[1:3])) if decode_size == "auto" else decode_size
+
+    table = path if path.suffix.lower() in (".csv", ".tsv") and path.is_file() else None
+    if not (table or path.is_dir()):
+        raise DataError(f"data.path={path}: give the data set's folder, or a CSV file of labels.")
+    tree = Tree(path.parent if table else path)
+    if not (readers := video_data.find(tree)):
+        raise DataError(
+            f"data.path={path}: found no folders of frames and no video files "
+            f"({', '.join(video_data.SUFFIXES)})."
+        )
+    labels = labelled.read(tree, list(readers), table, trained)
+    index = video_data.index(tree, readers, labels, side, cache_mb * 2**20)
+    spec = DataSpec(shape, labels.classes, facts={"labels": labels.kind})
+    description = f"{path.name} ({labels.description})"
+    return Data(spec, index.splits, description, index.fingerprint, index.problems)
+
+
+@register.data
+def moving_digits(
+    *,
+    train: PositiveInt = 20000,
+    validation: PositiveInt = 200,
+    multi_label: bool = False,
+    frames: Frames = "auto",
+    image_size: FrameSize = "auto",
+) -> Data:
+    """The built-in sample: digits that slide, zoom or turn. Validation has digits of its own.
+
+    Args:
+        train: Number of training videos.
+        validation: Number of validation videos.
+        multi_label: Show one or two digits, and label the motion of each.
+        frames: Frames in a clip, of the videos' 16. `auto` is 8.
+        image_size: A clip's frames. `auto` is 32 pixels, of the videos' 48.
+    """
+    kind = "multi" if multi_label else "single"
+    return Data(
+        DataSpec(_shape(frames, image_size, _SAMPLE_SHAPE), moving.CLASSES, facts={"labels": kind}),
+        {
+            "train": moving.MovingDigits("train", train, multi_label),
+            "validation": moving.MovingDigits("validation", validation, multi_label),
+        },
+        "moving digits",
+        fingerprint=f"moving-digits-1-{kind}-{train}-{validation}",
+    )
+
+
+def _shape(frames: Frames, size: FrameSize, auto: tuple[int, ...]) -> tuple[int, ...]:
+    sides = auto[1:3] if size == "auto" else (size, size) if isinstance(size, int) else size
+    return (auto[0] if frames == "auto" else frames, *sides, 3)
