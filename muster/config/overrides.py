@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,6 +16,8 @@ from muster.contracts.errors import suggest
 from muster.registry.keys import CHOICES, takes_text
 from muster.registry.values import show
 
+_SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag|str)\(")
+
 _parser = OverridesParser.create()
 
 
@@ -27,7 +30,7 @@ def read(line: str, *, sweeping: bool = False) -> Override:
     if not equals and not key.startswith("~"):
         raise ConfigError(f"{line}: expected key=value.{suggest(line, CHOICES)}")
     parsed, reason = _try(line)
-    sweeps = parsed is not None and parsed.is_sweep_override()
+    sweeps = parsed.is_sweep_override() if parsed else bool(_SWEEP_FUNCTION.match(text))
     quoted = parsed is not None and text[:1] in ("'", '"')
     special = text == "null" or quoted or (sweeping and sweeps)
     if equals and takes_text(key.lstrip("+")) and not special:

@@ -223,8 +223,8 @@ def _from_tables(
                 members[item] = {**members.get(item, {}), **own}
     listed = {item for split in splits.values() for item in split}
     folders = {item.parent for item in listed}
-    for item in (item for item in items if item not in listed and item.parent in folders):
-        problems.append(Problem("file without a label, left out", tree.name(item), "in no table"))
+    for stray in (item for item in items if item not in listed and item.parent in folders):
+        problems.append(Problem("file without a label, left out", tree.name(stray), "in no table"))
     return splits, declared
 
 

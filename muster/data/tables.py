@@ -27,7 +27,7 @@ def rows(path: Path) -> list[tuple[int, list[str]]]:
             raise DataError(f"{path}, line {reader.line_num}: {error}.") from None
 
     def evenness(delimiter: str) -> int:
-        """The right delimiter cuts the most rows, the header among them, into equally many cells."""
+        """The right delimiter cuts the most rows into equally many cells."""
         widths = Counter(len(row) for _, row in parse(delimiter, 50) if len(row) > 1)
         return max(widths.values(), default=0)
 

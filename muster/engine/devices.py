@@ -82,7 +82,8 @@ class Devices:
         """On a replica: the sum over all replicas of each tensor."""
         if self.replicas == 1 or not tf.nest.flatten(values):
             return values
-        return tf.distribute.get_replica_context().all_reduce("SUM", values)
+        placed = tf.nest.map_structure(tf.identity, values)  # A collective needs to know where.
+        return tf.distribute.get_replica_context().all_reduce("SUM", placed)
 
     def first(self, values: Any) -> Any:
         """After `run`: what the first local replica returned."""

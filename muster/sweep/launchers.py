@@ -108,7 +108,8 @@ def _for_jobs(hydra: DictConfig, folder: Place) -> DictConfig:
     """Hydra's own config, set so that Hydra neither logs nor writes beside the runs."""
     config = copy.deepcopy(hydra)
     with flag_override(config, ["struct", "readonly"], False):
-        config.hydra.sweep = {"dir": folder.path.replace("${", "\\${"), "subdir": "."}
+        config.hydra.sweep.dir = folder.path.replace("${", "\\${")
+        config.hydra.sweep.subdir = "."
         config.hydra.output_subdir = None
         for name in ("hydra_logging", "job_logging"):
             config.hydra[name] = {"version": 1, "root": None, "disable_existing_loggers": False}

@@ -115,8 +115,16 @@ class Ledger:
             result = RunFolder(self.place / trial.folder).result()
             trial.step, trial.steps = result["step"], result["steps"]
             trial.metric, trial.score = result["best"]["metric"], result["best"]["value"]
+            self._adopt({"metric": trial.metric, "goal": result["best"]["goal"]})
             return result
         return {}
+
+    def _adopt(self, objective: Mapping[str, str | None]) -> None:
+        """A task may pick its figure only once it has seen the data."""
+        if not self.multi_objective and objective not in self.objectives:
+            used = {trial.metric for trial in self.trials}
+            kept = [known for known in self.objectives if known["metric"] in used]
+            self.header["objectives"] = [*kept, objective]
 
     def settle(self, trial: Trial, error: str | None) -> None:
         """Records how a trial has ended. `error` is what its worker or supervisor reported."""

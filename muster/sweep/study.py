@@ -200,6 +200,8 @@ def _guarded(search: Sampled, kind: type[MusterError] = MusterError) -> Iterator
             raise
         cause = error.__cause__ if isinstance(error.__cause__, failures) else error
         reason = str(cause).strip().partition("\n")[0]
+        if isinstance(cause, ValueError):  # It would quote a piece of the URL, which may be any.
+            reason = "its URL is malformed."
         url = os.environ.get(search.storage_env or "", "")
         secrets = re.findall(r"://[^:/@]*:(.*)@", url) + re.findall(
             r"(?i)(?:password|pwd)=([^&;]*)", url

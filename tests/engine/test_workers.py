@@ -45,7 +45,7 @@ def workers():
     yield start
     for process in started:
         process.kill()
-        process.communicate()
+        process.wait()
 
 
 def slurm_variables(rank):

@@ -26,7 +26,7 @@ def plan(*lines, config_dir=None):
         ("seed=range(0,6,2)", [(0,), (2,), (4,)]),
         ("seed=sort(3,1,2,reverse=true)", [(3,), (2,), (1,)]),
         ("optimizer=glob(adam*)", [("adam",), ("adamw",)]),
-        ("trainer.freeze=choice('^(a|b),',null)", [("^(a|b),",), (None,)]),
+        ("trainer.freeze='^(a|b),',null", [("^(a|b),",), (None,)]),
         ("trainer.lr_scale={a:1},{b:2}", [({"a": 1},), ({"b": 2},)]),
         (
             "optimizer=adam,sgd seed=0,1 trainer.l2=0.1,0.2 search.paired=[optimizer,trainer.l2]",
@@ -63,6 +63,7 @@ MISTAKES = {
     f"-m {RATE}": "a grid cannot cover an interval",
     "-m seed=range(200) trainer.steps=range(1,200)": "the limit is 10,000",
     "-m seed=1,2 trainer.l2=1,2,3 search.paired=[seed,trainer.l2]": "trainer.l2 has 3 values",
+    "-m trainer.freeze=choice(a,b": "Hydra cannot read this",
     "-m seed=1,2 run_dir=x": "Use sweep_dir",
     "-m search.workers=1,2": "cannot be swept",
     "-m seed=1,2 search.prune=median": "search=tpe",
@@ -77,7 +78,7 @@ MISTAKES = {
     f"search=tpe {RATE} search.storage_env=DB": "needs both",
     f"search=tpe {RATE} search.storage_env=UNSET search.study=s": "that variable is not set",
     f"search=multi_objective {RATE}": "two or more",
-    f"search=multi_objective {RATE} search.objectives={{AP:max,AP5:max}}": "Did you mean AP50?",
+    f"search=multi_objective {RATE} search.objectives={{AP:max,ap50:max}}": "Did you mean AP50?",
     f"search=multi_objective {RATE} search.objectives={{AP:max,loss:min}} search.prune=median": (
         "cannot prune with several objectives"
     ),
