@@ -22,6 +22,8 @@ _NORM_PARTS = {
 
 
 def _located(source: str) -> str:
+    if source == "imagenet":
+        return source
     path = Path(source).expanduser().absolute()
     if path.is_dir():
         path /= "model.safetensors"

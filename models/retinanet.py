@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Annotated, Literal
@@ -11,10 +10,11 @@ from annotated_types import Ge, Le, MinLen
 
 from muster.contracts import ConfigError, DataSpec, keras, tf
 from muster.contracts.bounds import Natural, Positive, PositiveInt
+from muster.models import backbones
 from muster.models.anchors import anchor_boxes
 from muster.models.blocks import batch_norm, standardised
 from muster.models.fpn import fpn
-from muster.models.pretrained import Source, timm_weights
+from muster.models.pretrained import Source
 from muster.models.resnet import Pyramid
 from muster.registry import register
 
@@ -24,9 +24,9 @@ def retinanet(
     spec: DataSpec,
     /,
     *,
-    backbone: Annotated[str, register.choice("backbone")] = "resnet10_slim",
+    backbone: backbones.Name = "resnet10_slim",
     pretrained: Source | None = None,
-    frozen_level: Annotated[int, Ge(0), Le(5)] = 0,
+    frozen_level: backbones.Level = 0,
     frozen_batch_norm: bool = False,
     channels: PositiveInt = 48,
     head_depth: Natural = 1,
@@ -40,8 +40,8 @@ def retinanet(
 
     Args:
         backbone: See `muster list backbone`.
-        pretrained: timm weights for the backbone: a name on the Hugging Face hub, or a
-            safetensors file.
+        pretrained: For a ResNet, timm's weights: a name on the Hugging Face hub, or a safetensors
+            file. For a Keras application, `imagenet` or an .h5 file.
         frozen_level: Freezes the backbone up to this level: 1 is the stem, and 5 all of it.
         frozen_batch_norm: Freezes the backbone's batch norms, which small batches would spoil.
         channels: Width of the pyramid and the heads.
@@ -63,10 +63,16 @@ def retinanet(
     levels = range(min_level, max_level + 1)
 
     images = keras.Input(spec.input_shape, name="images")
-    features = register.lookup("backbone", backbone)(standardised(images))
-    if missing := set(range(frozen_level or min_level, max(features) + 1)) - features.keys():
-        raise ConfigError(f"model.backbone={backbone} has no level {min(missing)}.")
-    _freeze(images, features, frozen_level, frozen_batch_norm)
+    features = backbones.features(
+        backbone, images, standardised(images), frozen_level, frozen_batch_norm
+    )
+    for level in range(min_level, min(max(features), max_level) + 1):
+        expected = [math.ceil(side / 2**level) for side in size]
+        if level not in features or features[level].shape[1:3] != expected:
+            raise ConfigError(
+                f"model.backbone={backbone} has no map of {expected} cells at level {level}. It "
+                "may need an image size that divides by 32, or not pad as a detector needs."
+            )
     pyramid = fpn(features, levels, channels)
     per_cell = anchor_octaves * len(anchor_ratios)
     outputs = {
@@ -78,18 +84,8 @@ def retinanet(
     }
     model = keras.Model(images, outputs, name="retinanet")
     model.anchors = anchor_boxes(size, levels, anchor_scale, anchor_octaves, anchor_ratios)
-    if pretrained:
-        model.pretrained_weights = functools.partial(timm_weights, pretrained)
+    backbones.offer_weights(model, backbone, pretrained, spec.input_shape)
     return model
-
-
-def _freeze(images: tf.Tensor, features: Pyramid, level: int, batch_norms: bool) -> None:
-    if level:
-        keras.Model(images, features[min(level, max(features))]).trainable = False
-    if batch_norms:
-        for layer in keras.Model(images, features[max(features)]).submodules:
-            if isinstance(layer, keras.layers.BatchNormalization):
-                layer.trainable = False
 
 
 def _head(

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from muster.contracts import ConfigError, Task, Trainer
-from muster.contracts.errors import suggest
+from muster.contracts import ConfigError, Task, TaskGroup, Trainer
+from muster.contracts.errors import some, suggest
 from muster.registry import schema, values
 from muster.registry.schema import REQUIRED, Param
 from muster.registry.shared import COMMON
@@ -86,7 +86,8 @@ def find(kind: str, name: str) -> Entry:
     if name not in known:
         raise ConfigError(
             f"There is no {kind} {name!r}.{suggest(name, known)}\n"
-            f"  Choices: {', '.join(known) or 'none'}. To add your own, use --plugin FILE."
+            f"  Choices: {some(sorted(known, key=len), 20) or 'none'}. "
+            "To add your own, use --plugin FILE."
         )
     return known[name]
 
@@ -125,7 +126,7 @@ def _identity(target: Callable[..., Any]) -> tuple[str, str]:
 
 def _check_signature(kind: str, target: Callable[..., Any]) -> None:
     if (base := _BASES.get(kind)) and inspect.isclass(target):
-        if not issubclass(target, base):
+        if not issubclass(target, base) and not (kind == "task" and issubclass(target, TaskGroup)):
             raise TypeError(f"it must be a subclass of muster.{base.__name__}")
         if inspect.isabstract(target):
             raise TypeError(f"it must define {', '.join(target.__abstractmethods__)}")  # type: ignore[attr-defined]

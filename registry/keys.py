@@ -11,17 +11,19 @@ from muster.contracts.errors import suggest
 from muster.registry import entries, schema, values
 from muster.registry.entries import GROUPS, Entry
 from muster.registry.schema import REQUIRED, Param
-from muster.registry.shared import RunSettings
+from muster.registry.shared import MemberSettings, RunSettings
 
 Config = dict[str, Any]
 
 CHOICES = (*GROUPS, "experiment")
 TOP_LEVEL = schema.keyword_params(RunSettings)
+MEMBER_GROUPS = ("task", "model", "data")
+MEMBER_KEYS = schema.keyword_params(MemberSettings)
 
 
 def takes_text(key: str) -> bool:
     """Whether the key holds a path or free text in every entry that has it."""
-    group, _, name = key.rpartition(".")
+    group, _, name = re.sub(r"^tasks\.[^.]*\.", "", key).rpartition(".")
     if group in GROUPS:
         found = [e.params[name] for e in entries.of_kind(group).values() if name in e.params]
     else:
@@ -136,6 +138,7 @@ def _same_entries(recorded: Mapping[str, Any], choices: Mapping[str, Entry]) -> 
     return {
         key: value
         for key, value in recorded.items()
+        if key != "tasks"
         if key not in choices or value.get("name") == choices[key].name
     }
 

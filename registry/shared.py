@@ -81,4 +81,19 @@ class DataSettings:
     holdout_seed: Natural = 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class MemberSettings:
+    """Keys of each task in a group, beside its `task`, `model` and `data`.
+
+    Args:
+        weight: How often it is drawn when tasks interleave, or its loss's factor in a joint step.
+        batch_size: Null means `trainer.batch_size`.
+        eval_batches: Evaluate only this many of its batches. Null means all.
+    """
+
+    weight: Positive = 1.0
+    batch_size: PositiveInt | None = None
+    eval_batches: PositiveInt | None = None
+
+
 COMMON = {"optimizer": OptimizerSettings, "schedule": ScheduleSettings, "data": DataSettings}

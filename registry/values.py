@@ -129,6 +129,8 @@ def _parse(hint: Any, value: Any, external: bool) -> Any:
                 _parse(args[0], key, external): _parse(args[1], item, external)
                 for key, item in value.items()
             }
+    elif hint is str and type(value) is int:
+        return str(value)  # a class called 7
     elif hint is Path:
         if isinstance(value, str | Path) and str(value):
             return _existing(value) if external else Path(value)

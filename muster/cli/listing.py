@@ -8,7 +8,7 @@ from pathlib import Path
 from muster.cli import arguments, terminal
 from muster.config.compose import Composer
 from muster.contracts import ConfigError
-from muster.contracts.errors import suggest
+from muster.contracts.errors import some, suggest
 from muster.registry import entries, keys, values
 from muster.registry.schema import REQUIRED, Param
 
@@ -42,7 +42,10 @@ def command(argv: list[str]) -> int:
 
 def groups(composer: Composer) -> None:
     """Shows each group with its options."""
-    rows = [(kind, ", ".join(_summaries(composer, kind))) for kind in keys.CHOICES + entries.PARTS]
+    rows = [(kind, ", ".join(_summaries(composer, kind))) for kind in keys.CHOICES]
+    rows += [
+        (kind, some(sorted(_summaries(composer, kind), key=len), 10)) for kind in entries.PARTS
+    ]
     terminal.say("Groups, chosen as GROUP=NAME. For an entry's settings: muster list GROUP NAME")
     terminal.table(rows[: len(keys.CHOICES)])
     terminal.say("\nParts, which those entries name:")

@@ -121,7 +121,7 @@ class Display(Observer):
         if self._quiet:
             return
         for name, text in facts.items():
-            say(f"{name:<8}{text}")
+            say(f"{name:<{max(map(len, facts)) + 2}}{text}")
         self._steps = steps
         if (out := console()).is_terminal and not out.is_dumb_terminal:
             self._bar = Progress(

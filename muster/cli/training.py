@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 from muster.cli import arguments, listing, terminal
 from muster.cli.commands import COMMANDS, dispatch
-from muster.config import overrides
+from muster.config import members, overrides
 from muster.config.compose import Composer, explained
 from muster.contracts import ConfigError
 
@@ -97,7 +97,7 @@ def _show(composer: Composer, given: argparse.Namespace) -> None:
         print(OmegaConf.to_yaml(shown).rstrip() if OmegaConf.is_config(shown) else shown)
         return
     composer.load(parsed, RunMode.RUN)
-    lines = overrides.for_hydra(parsed)
+    lines = [line for line in overrides.for_hydra(parsed) if not members.is_members(line)]
     with explained(composer):
         if given.cfg:
             composer.hydra.show_cfg(composer.name, lines, given.cfg, given.package, given.resolve)

@@ -23,7 +23,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from muster.config import loader, overrides
+from muster.config import loader, members, overrides
 from muster.config.validate import validate
 from muster.contracts import ConfigError
 from muster.contracts.errors import suggest
@@ -94,7 +94,7 @@ class Composer:
         if config_path and not config_name and _is_run(config_path):
             # As defaults, its values can be overridden by group as well as by key.
             recorded, config_path = RunFolder.open(config_path).config(), None
-        self._recorded = recorded
+        self._recorded, self._config_dir = recorded, config_dir
         self.folders = [BUILT_IN]
         search_path = create_config_search_path(f"file://{BUILT_IN}")
         for flag, given, before in (
@@ -136,15 +136,24 @@ class Composer:
             job = loader.job_of(config, resolve=True)
         picked = config.hydra.runtime.choices
         choices = {group: picked[group] for group in keys.CHOICES if picked.get(group)}
+        written = job.pop("tasks", None)
         valid = validate(job, self._recorded)
         sweep = {key: valid.pop(key) for key in ("search", "sweep_dir")}
         choices.pop("search", None)
         if not sweeping:
             _refuse_sweep_settings(sweep, config)
+        theirs = list(filter(members.is_members, lines))
+        valid = members.expand(valid, written, theirs, self._recorded, self._compose_member)
         return Composed(valid, choices, sweep, config)
+
+    def _compose_member(
+        self, lines: Sequence[str], recorded: Mapping[str, Any] | None
+    ) -> keys.Config:
+        return Composer(self._config_dir, recorded=recorded).compose(lines).config
 
     def load(self, given: Sequence[Override], mode: RunMode) -> DictConfig:
         """Hydra's whole config, before validation."""
+        given = [one for one in given if not members.is_members(one.input_line or "")]
         for override in given:
             self._check(override)
         lines = overrides.for_hydra(given)

@@ -4,7 +4,7 @@ from muster.contracts.data import Data, DataSpec, Example, Examples, Problem
 from muster.contracts.errors import ConfigError, DataError, MusterError
 from muster.contracts.lazy import keras, tf
 from muster.contracts.seeds import next_seed
-from muster.contracts.task import Batch, Count, HostMetric, Losses, Metrics, Task
+from muster.contracts.task import Batch, Count, HostMetric, Losses, Metrics, Task, TaskGroup
 from muster.contracts.trainer import Gradients, Schedule, Step, Trainer
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "Schedule",
     "Step",
     "Task",
+    "TaskGroup",
     "Trainer",
     "keras",
     "next_seed",

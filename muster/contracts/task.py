@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
 
 from muster.contracts.data import DataSpec, Example, Examples
 from muster.contracts.errors import ConfigError
@@ -72,6 +73,19 @@ class Task(abc.ABC):
         """
         return example
 
+    def for_model(self, model: keras.Model, spec: DataSpec, sample: Batch) -> Task:
+        """The task to go on with, once the model is built. It may be a copy that knows more.
+
+        `sample` is a batch of one example, prepared for evaluation.
+        """
+        return self
+
+    def knowing(self, known: Any) -> Self:
+        """For `for_model`: a copy of the task whose attribute `known` is this."""
+        task = copy.copy(self)
+        object.__setattr__(task, "known", known)  # The dataclass of a task is frozen.
+        return task
+
     def targets(self, model: keras.Model, batch: Batch, *, training: bool) -> Batch:
         """Derives targets from the labels, or mixes examples, outside the gradient tape."""
         return batch
@@ -111,3 +125,19 @@ class Task(abc.ABC):
                 f"Supply it, or override {type(self).__name__}.{method}."
             )
         return batch[name]
+
+
+class TaskGroup:
+    """A `task` entry that stands for several tasks, each with a section under `tasks`.
+
+    Attributes:
+        members: Their names.
+        share: Regular expression for the variables that their models have in common.
+    """
+
+    members: Sequence[str]
+    share: str | None
+
+    def choices(self, task: str) -> Mapping[str, str]:
+        """Entries that a member with this task gets in place of the task's own defaults."""
+        return {}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, Protocol, TypeAlias
 
+import numpy as np
 from annotated_types import Gt, Le
 
 from muster.contracts.bounds import (
@@ -164,6 +165,19 @@ class Trainer:
             for name in names:
                 if not on and (value := getattr(self, name)) != getattr(type(self), name):
                     raise ConfigError(f"trainer.{name}={value}: this needs trainer.{switch}.")
+
+    def draw(
+        self, weights: Mapping[str, float], rng: np.random.Generator, epoch: int, epochs: int
+    ) -> Sequence[str]:
+        """Which of several tasks, given by their weights, take part in a step. By default all.
+
+        Args:
+            weights: By the tasks' names.
+            rng: Derived from the seed and the step.
+            epoch: The step's, from 0.
+            epochs: In the whole schedule.
+        """
+        return list(weights)
 
     def step(self, step: Step) -> None:
         """One step on one replica. It is traced."""

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import logging
 import math
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,8 +19,6 @@ from muster.data.labelled import warn_of_lookalikes
 
 # Tools disagree on whether pixels count from 0 or 1, so a box this far outside is no fault.
 _SLACK = 1.0
-
-log = logging.getLogger("muster")
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,20 +84,16 @@ def index(reading: Reading, trained: DataSpec | None) -> Index:
     class_ids = _class_map(reading, trained)
     labels = {name: label for label, name in enumerate(class_ids)}
     problems = list(reading.problems)
-    paths = list(dict.fromkeys(item.image for items in reading.splits.values() for item in items))
-    if len(paths) > 5000:
-        log.info("Checking %s images.", f"{len(paths):,}")
-    with ThreadPoolExecutor() as pool:
-        files = dict(zip(paths, pool.map(_probe, paths), strict=True))
+    files = images.probe_all(
+        (i.image for items in reading.splits.values() for i in items), problems
+    )
     sha = hashlib.sha256(repr(class_ids).encode())
     splits: dict[str, list[Example]] = {}
     for name, items in sorted(reading.splits.items()):
         sha.update(name.encode())
         examples = []
         for item in items:
-            file = files[item.image]
-            if isinstance(file, str):
-                problems.append(Problem("unreadable image, left out", str(item.image), file))
+            if (file := files.get(item.image)) is None:
                 continue
             examples.append(_example(item, _as_annotated(file, item, problems), labels, problems))
             sha.update(file.sha256.encode())
@@ -112,15 +104,8 @@ def index(reading: Reading, trained: DataSpec | None) -> Index:
         elif name != "test":
             reasons = some((f"{p.file} ({p.kind}: {p.detail})" for p in problems), 3)
             raise DataError(f"The {name} split has no readable image. {reasons}")
-    _report_leaks(splits, problems)
+    problems += images.leaks({name: [e["image"] for e in own] for name, own in splits.items()})
     return Index(splits, class_ids, problems, sha.hexdigest())
-
-
-def _probe(path: Path) -> ImageFile | str:
-    try:
-        return images.probe(path)
-    except DataError as error:
-        return str(error)
 
 
 def _class_map(reading: Reading, trained: DataSpec | None) -> dict[str, int]:
@@ -190,12 +175,3 @@ def _check(box: Box, size: tuple[int, int]) -> tuple[str | None, Box | None]:
         edges = (max(y0, 0), max(x0, 0), min(y1, height), min(x1, width))
         return "box partly outside its image, clipped", dataclasses.replace(box, edges=edges)
     return None, box
-
-
-def _report_leaks(splits: Mapping[str, Sequence[Example]], problems: list[Problem]) -> None:
-    trained_on = {example["image"].sha256: example["image"] for example in splits.get("train", ())}
-    for name in ("validation", "test"):
-        for example in splits.get(name, ()):
-            if twin := trained_on.get(example["image"].sha256):
-                kind = f"{name} image that is also in train, kept"
-                problems.append(Problem(kind, str(example["image"].path), f"as {twin.path.name}"))

@@ -15,6 +15,7 @@ from PIL import Image
 
 from muster.contracts import Example
 from muster.contracts.seeds import stream
+from muster.data.array_sets import ArraySet
 
 CLASSES = tuple("0123456789")
 SIDE = 128
@@ -34,6 +35,18 @@ def digits(split: str) -> tuple[np.ndarray, np.ndarray]:
     table = np.loadtxt(Path(spec.origin).parent / "datasets/data/digits.csv.gz", delimiter=",")
     rows = table[:_FIRST_VALIDATION] if split == "train" else table[_FIRST_VALIDATION:]
     return (rows[:, :64].reshape(-1, 8, 8) / 16).astype(np.float32), rows[:, 64].astype(np.int32)
+
+
+def as_arrays() -> ArraySet:
+    """The digits themselves, as 8-bit images of one channel."""
+    splits = {}
+    for split in ("train", "validation"):
+        glyphs, labels = digits(split)
+        splits[split] = {
+            "input": np.round(glyphs[..., None] * 255).astype(np.uint8),
+            "label": labels,
+        }
+    return ArraySet(splits, CLASSES, "digits")
 
 
 class Scenes:

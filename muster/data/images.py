@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import io
+import logging
 import os
 import threading
 import warnings
 from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +18,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from muster.contracts import DataError
+from muster.contracts import DataError, Problem
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 CACHE_BYTES = 512 * 2**20
@@ -63,6 +66,35 @@ def probe(path: Path) -> ImageFile:
         raise DataError(getattr(error, "strerror", None) or str(error)) from None
     size = (width, height) if sideways else (height, width)
     return ImageFile(path, size, hashlib.sha256(content).hexdigest(), sideways)
+
+
+def probe_all(paths: Iterable[Path], problems: list[Problem]) -> dict[Path, ImageFile]:
+    """The readable images. Each of the others adds a problem."""
+
+    def attempt(path: Path) -> ImageFile | Problem:
+        try:
+            return probe(path)
+        except DataError as error:
+            return Problem("unreadable image, left out", str(path), str(error))
+
+    paths = list(dict.fromkeys(paths))
+    if len(paths) > 5000:
+        logging.getLogger("muster").info("Checking %s images.", f"{len(paths):,}")
+    with ThreadPoolExecutor() as pool:
+        found = list(pool.map(attempt, paths))
+    problems += [outcome for outcome in found if isinstance(outcome, Problem)]
+    return {outcome.path: outcome for outcome in found if isinstance(outcome, ImageFile)}
+
+
+def leaks(splits: Mapping[str, Sequence[ImageFile]]) -> list[Problem]:
+    """The held-out images that training has too."""
+    trained_on = {file.sha256: file for file in splits.get("train", ())}
+    return [
+        Problem(f"{name} image that is also in train, kept", str(file.path), f"as {twin.path.name}")
+        for name in ("validation", "test")
+        for file in splits.get(name, ())
+        if (twin := trained_on.get(file.sha256))
+    ]
 
 
 def size_of(source: Any) -> tuple[int, int]:

@@ -198,9 +198,9 @@ def _from_tables(
     tree: Tree, items: Sequence[Path], files: Sequence[Path], problems: list[Problem]
 ) -> tuple[dict[str, dict[Path, Weights]], set[str]]:
     by_key = defaultdict(list)
-    for item in items:
-        for key in dict.fromkeys(_keys(tree.name(item))):
-            by_key[key].append(item)
+    for known in items:
+        for key in dict.fromkeys(_keys(tree.name(known))):
+            by_key[key].append(known)
     splits: dict[str, dict[Path, Weights]] = defaultdict(dict)
     declared: set[str] = set()
     for path in files:

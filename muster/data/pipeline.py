@@ -8,12 +8,17 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 
 from muster.contracts import DataError, Example, Examples
 from muster.contracts.seeds import stream
 from muster.data.splits import Mixture
+from muster.data.streams import Stream
+
+_Key = TypeVar("_Key")
+_Loaded = TypeVar("_Loaded")
 
 Arrays = dict[str, np.ndarray]
 Prepare = Callable[[Example, np.random.Generator | None], Example]
@@ -47,9 +52,11 @@ class TrainBatches:
         batch_size: int,
         accumulate: int,
         share: Share,
+        name: str = "",
     ) -> None:
         self._examples, self._prepare, self._seed, self._share = examples, prepare, seed, share
-        self._shape = (accumulate, batch_size)
+        self._shape, self._name = (accumulate, batch_size), name
+        self.in_order = isinstance(examples, Stream)
         self._tables = [np.arange(len(examples))]
         self._counts = [batch_size]
         if isinstance(examples, Mixture):
@@ -58,7 +65,9 @@ class TrainBatches:
         self._order = lru_cache(4 * len(self._tables))(self._permutation)
 
     def _permutation(self, epoch: int, table: int = 0) -> np.ndarray:
-        rng = stream(self._seed, f"order{table or ''}", epoch)
+        if self.in_order:
+            return self._tables[table]
+        rng = stream(self._seed, f"order{self._name}{table or ''}", epoch)
         return rng.permutation(self._tables[table])
 
     def _index(self, position: int) -> int:
@@ -73,12 +82,16 @@ class TrainBatches:
     def __getitem__(self, step: int) -> Arrays:
         size = self._shape[0] * self._shape[1]
         positions = self._share.of(step * size + np.arange(size).reshape(self._shape))
-        indices, prepared = [], []
-        for position in positions.ravel().tolist():
-            indices.append(self._index(position))
-            rng = stream(self._seed, "augment", position)
-            prepared.append(self._prepare(self._examples[indices[-1]], rng))
-        return _stack(prepared, np.reshape(indices, positions.shape))
+        indices = np.reshape([self._index(p) for p in positions.ravel().tolist()], positions.shape)
+        prepared = {
+            position: self._prepare(
+                self._examples[index], stream(self._seed, f"augment{self._name}", position)
+            )
+            for position, index in sorted(
+                zip(positions.ravel().tolist(), indices.ravel().tolist(), strict=True)
+            )
+        }
+        return _stack([prepared[position] for position in positions.ravel().tolist()], indices)
 
 
 class EvalBatches:
@@ -88,7 +101,7 @@ class EvalBatches:
     """
 
     def __init__(self, examples: Examples, prepare: Prepare, batch_size: int, share: Share) -> None:
-        self.examples = examples
+        self.examples, self.in_order = examples, isinstance(examples, Stream)
         self._prepare, self._size, self._share = prepare, batch_size, share
 
     def __len__(self) -> int:
@@ -106,16 +119,16 @@ class EvalBatches:
 
 
 def prefetched(
-    batches: TrainBatches | EvalBatches, numbers: Iterable[int], threads: int
-) -> Generator[Arrays]:
-    """The numbered batches in order, prepared ahead on threads. Close it when done."""
-    numbers = iter(numbers)
-    ahead: deque[Future[Arrays]] = deque()
+    load: Callable[[_Key], _Loaded], keys: Iterable[_Key], threads: int
+) -> Generator[_Loaded]:
+    """What `load` gives for each key, in order, made ahead on threads. Close it when done."""
+    keys = iter(keys)
+    ahead: deque[Future[_Loaded]] = deque()
     pool = ThreadPoolExecutor(threads, thread_name_prefix="muster-input")
     try:
         while True:
-            wanted = itertools.islice(numbers, threads + 2 - len(ahead))
-            ahead.extend(pool.submit(batches.__getitem__, number) for number in wanted)
+            wanted = itertools.islice(keys, threads + 2 - len(ahead))
+            ahead.extend(pool.submit(load, key) for key in wanted)
             if not ahead:
                 return
             yield ahead.popleft().result()

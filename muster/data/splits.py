@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from muster.contracts import ConfigError, Data, DataError, Example, Examples
+from muster.contracts import ConfigError, Data, DataError, DataSpec, Example, Examples
 from muster.contracts.seeds import stream
+from muster.data.pairs import as_example
+from muster.data.streams import Stream, is_dataset
 
 DEFAULT_HOLDOUT = 0.2
 
@@ -110,29 +112,59 @@ class Mixture:
 
 def standardise(data: Any, source: str) -> tuple[Data, dict[str, Examples]]:
     """Checks a source's result. Gives it a fingerprint, and its splits their usual names."""
-    if not isinstance(data, Data):
-        raise ConfigError(f"data={source} returned a {type(data).__name__}, not a muster.Data.")
+    plain = not isinstance(data, Data)
+    by_name = isinstance(data, Mapping) and all(str(key).lower() in _SPLIT_WORDS for key in data)
+    given = data.splits if not plain else data if by_name else {"train": data}
     splits: dict[str, Examples] = {}
-    for given, split in data.splits.items():
-        name = _SPLIT_WORDS.get(given.lower(), given)
-        examples = Columns(split) if isinstance(split, Mapping) else split
-        if name in splits:
+    for word, split in given.items():
+        if (name := _SPLIT_WORDS.get(word.lower(), word)) in splits:
             raise DataError(f"data={source} has two splits that both mean {name}.")
-        if not (hasattr(examples, "__len__") and hasattr(examples, "__getitem__")):
-            raise DataError(
-                f"data={source}: the split {given!r} is a {type(split).__name__}. "
-                "Give a dict of arrays, or a sequence of dicts."
-            )
-        if not len(examples):
-            raise DataError(f"data={source}: the split {given!r} has no examples.")
-        if not isinstance(examples[0], Mapping):
-            raise DataError(
-                f"data={source}: an example of {given!r} is a {type(examples[0]).__name__}. "
-                'Give a dict, such as {"input": x, "label": y}.'
-            )
-        splits[name] = examples
+        splits[name] = _examples(split, f"data={source}: the split {word!r}")
+    if not splits:
+        raise DataError(f"data={source} has no splits.")
+    if plain:
+        data = Data(_spec_of(splits), splits)
     fingerprint = data.fingerprint or _fingerprint(splits)
     return dataclasses.replace(data, fingerprint=fingerprint), splits
+
+
+def _examples(split: Any, where: str) -> Examples:
+    examples: Any = split
+    if is_dataset(split):
+        examples = Stream(split)
+    elif isinstance(split, Mapping | tuple) or hasattr(split, "__array__"):
+        examples = Columns(as_example(split))
+    if not (hasattr(examples, "__len__") and hasattr(examples, "__getitem__")):
+        raise DataError(
+            f"{where} is a {type(split).__name__}. Give (features, labels), a dict of arrays, a "
+            "sequence of dicts, or a tf.data.Dataset."
+        )
+    if not len(examples):
+        raise DataError(f"{where} has no examples.")
+    if not isinstance(examples[0], Mapping):
+        raise DataError(
+            f'{where} holds a {type(examples[0]).__name__}, not a dict such as {{"input": x, '
+            '"label": y}. For two arrays, give the tuple (x, y).'
+        )
+    checked: Examples = examples
+    return checked
+
+
+def _spec_of(splits: Mapping[str, Examples]) -> DataSpec:
+    """For a source that states none. Whole arrays of small whole-number labels are classes."""
+    example = next(iter(splits.values()))[0]
+    shape, label = np.shape(example.get("input", ())), np.asarray(example.get("label", ()))
+    columns = [
+        split.arrays["label"]
+        for split in splits.values()
+        if isinstance(split, Columns) and "label" in split.arrays
+    ]
+    if label.dtype.kind in "iu" and label.size == 1 and len(columns) == len(splits):
+        labels = np.concatenate(columns)
+        if labels.min() >= 0 and labels.max() < len(labels):
+            return DataSpec(shape, tuple(map(str, range(labels.max() + 1))))
+    facts = {"label_shape": list(label.shape)} if "label" in example else {}
+    return DataSpec(shape if "input" in example else (), facts=facts)
 
 
 def with_validation(
@@ -142,6 +174,8 @@ def with_validation(
     result = dict(splits)
     if "train" not in result:
         raise DataError(f"The data has no train split, only: {', '.join(result) or 'nothing'}.")
+    if isinstance(result["train"], Stream):
+        log.warning("A tf.data.Dataset keeps its own order and state, so a resume is not exact.")
     if holdout is None and "validation" in result:
         return result
     if holdout is None and "test" in result:
@@ -151,6 +185,11 @@ def with_validation(
         )
         return result | {"validation": result["test"]}
     train = result["train"]
+    if isinstance(train, Stream):
+        raise DataError(
+            "Muster cannot hold out part of a tf.data.Dataset, which may shuffle. Return "
+            '{"train": ..., "validation": ...}.'
+        )
     if len(train) < 2:
         raise DataError("The data has one example: too few to hold some out for validation.")
     count = min(max(round((holdout or DEFAULT_HOLDOUT) * len(train)), 1), len(train) - 1)
@@ -169,6 +208,8 @@ def _fingerprint(splits: Mapping[str, Examples]) -> str:
         sha.update(f"{name}:{len(examples)}".encode())
         if isinstance(examples, Columns):
             sample: list[Example] = [examples.arrays]
+        elif isinstance(examples, Stream):
+            sample = [{examples.layout: 0}]  # It may shuffle, so only its shapes are the same.
         else:
             picks = np.unique(np.linspace(0, len(examples) - 1, _SAMPLED).astype(int))
             sample = [examples[int(index)] for index in picks]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import faulthandler
 import json
 import os
+import subprocess
 import sys
-import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,12 +56,14 @@ def join(port: int | None, timeout_s: float) -> tf.distribute.Strategy:
         num_accelerators={"GPU": len(hardware.gpus())},
         rpc_layer="grpc",
     )
-    # TensorFlow would wait an hour, inside a call that cannot be interrupted.
-    watchdog = threading.Timer(timeout_s, _give_up, (jobs, timeout_s))
-    watchdog.daemon = True
-    watchdog.start()
+    addresses = ", ".join(address for job in jobs.values() for address in job)
+    complaint = (
+        f"error: not all workers ({addresses}) joined within {timeout_s:g} s. Start the same "
+        "command on each, or raise strategy.join_timeout."
+    )
     try:
-        _joined.append(tf.distribute.MultiWorkerMirroredStrategy(resolver))
+        with _deadline(timeout_s, complaint):
+            _joined.append(tf.distribute.MultiWorkerMirroredStrategy(resolver))
     except RuntimeError as error:
         raise ConfigError(
             f"strategy=multi_worker must be the first use of TensorFlow in its process: {error}"
@@ -68,8 +73,6 @@ def join(port: int | None, timeout_s: float) -> tf.distribute.Strategy:
             f"Cannot join the cluster as {jobs[kind][index]}. Is that port free? "
             f"{error.message.splitlines()[0]}"
         ) from None
-    finally:
-        watchdog.cancel()
     return _joined[0]
 
 
@@ -81,14 +84,24 @@ def joined() -> bool:
 _joined: list[Any] = []
 
 
-def _give_up(jobs: dict[str, list[str]], timeout_s: float) -> None:
-    addresses = ", ".join(address for job in jobs.values() for address in job)
-    sys.stderr.write(
-        f"error: not all workers ({addresses}) joined within {timeout_s:g} s. Start the same "
-        "command on each, or raise strategy.join_timeout.\n"
+@contextmanager
+def _deadline(seconds: float, complaint: str) -> Iterator[None]:
+    """Ends the process with a message and status 1, unless the block ends in time.
+
+    TensorFlow would wait for an hour, and holds the interpreter's lock while it does. So
+    another process writes the message, and faulthandler's own thread does the exit.
+    """
+    script = (
+        "import select, sys\n"
+        f"select.select([sys.stdin], [], [], {seconds})[0] or print(sys.argv[1], file=sys.stderr)"
     )
-    sys.stderr.flush()
-    os._exit(1)
+    messenger = [sys.executable, "-I", "-S", "-c", script, complaint]
+    with subprocess.Popen(messenger, stdin=subprocess.PIPE), open(os.devnull, "w") as nowhere:
+        faulthandler.dump_traceback_later(seconds + 2, file=nowhere, exit=True)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
 
 def _tf_config() -> tuple[dict[str, list[str]], str, int]:

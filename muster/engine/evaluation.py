@@ -17,7 +17,7 @@ from muster.data.pipeline import EvalBatches, prefetched
 from muster.engine import tracing
 from muster.engine.job import Job
 from muster.engine.metrics import Figures, MetricSet
-from muster.engine.network import Network
+from muster.engine.network import Network, Part
 from muster.engine.runtime import Runtime
 from muster.engine.step import with_keys
 
@@ -35,35 +35,49 @@ class Evaluation:
 
 
 class Evaluator:
-    """Evaluates one split with the weights that the network has at the time."""
+    """Evaluates one split of each member, with the weights that the network has at the time."""
 
     def __init__(self, job: Job, split: str, network: Network, runtime: Runtime) -> None:
-        self._job, self._task, self._model, self._runtime = job, job.task, network.model, runtime
-        examples = job.splits[split]
-        self.batches = EvalBatches(
-            examples, job.prepare, job.eval_batch_size, runtime.devices.share
-        )
-        self._metrics = MetricSet(job.task.metrics(training=False), job.spec, examples)
-        draws = type(job.task).picture is not Task.picture
-        self._pictures = job.trainer.pictures if draws else 0
-        self._plus: dict[str, float] = {}
-        self._step = tracing.graph(self._on_all_replicas, runtime)
+        self._members = [_OfMember(job, split, part, runtime) for part in network.parts.values()]
 
     def evaluate(
         self, on_batch: Callable[[int, int], None] = lambda *_: None, limit: int | None = None
     ) -> Evaluation:
-        """Reads the split to its end, or for `limit` batches.
+        """Reads each split to its end, or for `limit` batches.
 
         Args:
-            on_batch: Told the batches done and their number. It may raise, to break off.
+            on_batch: Told a member's batches done, and their number. It may raise, to break off.
             limit: For a trial run, whose figures mean nothing.
         """
+        parts = [member.evaluate(on_batch, limit) for member in self._members]
+        return Evaluation(
+            {name: value for part in parts for name, value in part.figures.items()},
+            {name: picture for part in parts for name, picture in part.pictures.items()},
+        )
+
+
+class _OfMember:
+    def __init__(self, job: Job, split: str, part: Part, runtime: Runtime) -> None:
+        self._job, self._member, self._runtime = job, part.member, runtime
+        self._task, self._model = part.task, part.model
+        key, self._size = part.member.batch_size(job.trainer, training=False)
+        runtime.devices.check_batch(key, self._size)
+        examples = part.member.splits[split]
+        self.batches = EvalBatches(examples, part.member.prepare, self._size, runtime.devices.share)
+        self._metrics = MetricSet(part.task.metrics(training=False), part.member, split)
+        draws = type(part.task).picture is not Task.picture
+        self._pictures = job.trainer.pictures if draws else 0
+        self._plus: dict[str, float] = {}
+        self._step = tracing.graph(self._on_all_replicas, runtime)
+
+    def evaluate(self, on_batch: Callable[[int, int], None], limit: int | None) -> Evaluation:
         self._metrics.reset()
         sums: dict[str, float] = defaultdict(float)
         counts: dict[str, float] = defaultdict(float)
         pictures: dict[str, np.ndarray] = {}
-        numbers = range(len(self.batches))[:limit]
-        with closing(prefetched(self.batches, numbers, self._runtime.threads)) as stream:
+        numbers = range(len(self.batches))[: limit or self._member.config.get("eval_batches")]
+        threads = 1 if self.batches.in_order else self._runtime.threads
+        with closing(prefetched(self.batches.__getitem__, numbers, threads)) as stream:
             for number, batch in enumerate(stream):
                 real = self.batches.real(number)
                 losses, counted, measures = self._run(batch, number, real)
@@ -71,13 +85,19 @@ class Evaluator:
                     sums[name] += values.sum(dtype=np.float64)
                     counts[name] += counted[name].sum(dtype=np.float64) if name in counted else real
                     if not math.isfinite(sums[name]) and limit is None:
-                        raise DivergedError(f"The loss {name!r} is {sums[name]} in evaluation.")
+                        raise DivergedError(
+                            f"The loss {self._member.prefix + name!r} is {sums[name]} in "
+                            "evaluation."
+                        )
                 self._metrics.update(measures)
-                pictures |= self._draw(measures, number * self._job.eval_batch_size, real)
+                pictures |= self._draw(measures, number * self._size, real)
                 on_batch(number + 1, len(numbers))
         if self._job.trainer.pictures:
             pictures |= self._metrics.pictures()
-        return Evaluation(self._metrics.result() | self._losses(sums, counts), pictures)
+        start = self._member.prefix
+        totals = {start + name: value for name, value in self._losses(sums, counts).items()}
+        files = {start.replace("/", "-") + name: picture for name, picture in pictures.items()}
+        return Evaluation(self._metrics.result() | totals, files)
 
     def _run(self, batch: Any, number: int, real: int) -> Any:
         share = self._runtime.devices.share
@@ -98,7 +118,7 @@ class Evaluator:
         for row in range(min(real, self._pictures - first)):
             prediction = tf.nest.map_structure(lambda rows, row=row: rows[row], measures[1])
             example = self.batches.examples[first + row]
-            drawn[f"{first + row:03d}"] = self._task.picture(example, prediction, self._job.spec)
+            drawn[f"{first + row:03d}"] = self._task.picture(example, prediction, self._member.spec)
         return {name: picture for name, picture in drawn.items() if picture is not None}
 
     def _on_all_replicas(self, feed: Mapping[str, Any]) -> Any:

@@ -1,24 +1,18 @@
-"""A config with its task, trainer and data: all of a run that needs no TensorFlow."""
+"""A config with its trainer, tasks and data: all of a run that needs no TensorFlow."""
 
 from __future__ import annotations
 
 import dataclasses
-import json
-import logging
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from muster.contracts import ConfigError, Data, DataSpec, Example, Examples, Problem, Task, Trainer
-from muster.contracts.errors import some
-from muster.data.splits import standardise, with_validation
+from muster.contracts import Task, Trainer
+from muster.contracts.seeds import stream
+from muster.engine.member import Member, prefix
 from muster.engine.rate import whole_steps
 from muster.registry import entries
-
-log = logging.getLogger("muster")
 
 
 @dataclass(frozen=True)
@@ -26,95 +20,85 @@ class Job:
     """What is to be trained or evaluated."""
 
     config: Mapping[str, Any]
-    task: Task
-    trainer: Trainer
-    data: Data
-    splits: Mapping[str, Examples]
+    members: Mapping[str, Member]
 
-    @classmethod
-    def create(cls, config: Mapping[str, Any], data: Data, splits: Mapping[str, Examples]) -> Job:
-        task = entries.build(config, "task")
-        data = dataclasses.replace(data, spec=task.survey(data.spec, splits))
-        try:
-            json.dumps(dict(data.spec.facts))
-        except TypeError as error:
-            raise ConfigError(f"The data spec's facts must fit in JSON: {error}.") from None
-        return cls(config, task, entries.build(config, "trainer"), data, splits)
-
-    @classmethod
-    def for_training(cls, config: Mapping[str, Any], source: Any) -> Job:
-        """`source` is what the configured data source has returned."""
-        data, splits = checked_data(source, config)
-        settings = config["data"]
-        return cls.create(
-            config, data, with_validation(splits, settings["holdout"], settings["holdout_seed"])
-        )
-
-    @property
-    def spec(self) -> DataSpec:
-        return self.data.spec
-
-    @property
-    def data_name(self) -> str:
-        return self.data.description or str(self.config["data"]["name"])
+    @cached_property
+    def trainer(self) -> Trainer:
+        trainer: Trainer = entries.build(self.config, "trainer")
+        return trainer
 
     @property
     def sizes(self) -> dict[str, int]:
-        """The examples that a training run uses."""
-        return {name: len(self.splits[name]) for name in ("train", "validation")}
+        """The examples that a training run uses, of all members together."""
+        sizes = [member.sizes for member in self.members.values()]
+        return {split: sum(own[split] for own in sizes) for split in sizes[0]}
 
     @property
-    def per_update(self) -> int:
-        return self.trainer.batch_size * self.trainer.accumulate
+    def classes(self) -> list[str]:
+        return [m.prefix + name for m in self.members.values() for name in m.spec.classes]
 
-    @property
-    def eval_batch_size(self) -> int:
-        return self.trainer.eval_batch_size or self.trainer.batch_size
+    @cached_property
+    def per_update(self) -> float:
+        """Examples in a step. Where steps differ, the plain mean over the members."""
+        sizes = [m.batch_size(self.trainer, training=True)[1] for m in self.members.values()]
+        return self.trainer.accumulate * len(self._draw(0, 0, 1)) * sum(sizes) / len(sizes)
 
-    @property
+    @cached_property
+    def per_epoch(self) -> float:
+        return self.sizes["train"] / self.per_update
+
+    @cached_property
     def steps(self) -> int:
-        epochs = self.trainer.epochs or 0
-        return self.trainer.steps or whole_steps(
-            epochs * len(self.splits["train"]) / self.per_update
-        )
+        return self.trainer.steps or whole_steps((self.trainer.epochs or 0) * self.per_epoch)
+
+    @cached_property
+    def scores(self) -> dict[str, str]:
+        """The figures whose goals the tasks state."""
+        return scores_of({name: member.task for name, member in self.members.items()})
+
+    @property
+    def headline(self) -> list[str]:
+        """The figures that a log line shows."""
+        shown = [m.prefix + name for m in self.members.values() for name in list(m.task.scores)[:2]]
+        return list(dict.fromkeys([self.monitor, *shown]))
 
     @property
     def monitor(self) -> str:
-        return monitored(self.task, self.trainer, self.spec)[0]
+        """The figure that picks the best checkpoint."""
+        first = next(iter(self.members.values()))
+        # Where the right figure depends on the data, the task's `survey` names it in the spec.
+        default = first.spec.facts.get("monitor") or next(iter(first.task.scores))
+        return self.trainer.monitor or first.prefix + default
 
     @property
     def goal(self) -> str | None:
-        return monitored(self.task, self.trainer, self.spec)[1]
+        return goal_of(self.monitor, self.scores, self.trainer)
 
-    def prepare(self, example: Example, rng: np.random.Generator | None) -> Example:
-        return self.task.prepare(example, self.spec, rng)
+    def drawn(self, step: int, length: int) -> tuple[str, ...]:
+        """The members that take part in a step, of a schedule of this length."""
+        epochs = whole_steps(length / self.per_epoch)
+        return self._draw(step, min(int(step / self.per_epoch + 1e-9), epochs - 1), epochs)
 
     def with_config(self, config: Mapping[str, Any]) -> Job:
-        """The same task and data, under other settings of the loop."""
-        return dataclasses.replace(self, config=config, trainer=entries.build(config, "trainer"))
+        """The same tasks and data, under other settings of the loop."""
+        return dataclasses.replace(self, config=config)
+
+    def _draw(self, step: int, epoch: int, epochs: int) -> tuple[str, ...]:
+        if len(self.members) == 1:
+            return tuple(self.members)
+        weights = {name: member.weight for name, member in self.members.items()}
+        rng = stream(self.config["seed"], "tasks", step)
+        return tuple(self.trainer.draw(weights, rng, epoch, epochs))
 
 
-def monitored(task: Task, trainer: Trainer, spec: DataSpec | None = None) -> tuple[str, str | None]:
-    """The figure that picks the best checkpoint, and its goal if that is known.
-
-    Where the right figure depends on the data, the task's `survey` names it in the spec.
-    """
-    monitor = trainer.monitor or (spec and spec.facts.get("monitor")) or next(iter(task.scores))
-    is_loss = monitor.split("/")[0] == "loss"
-    return monitor, trainer.goal or task.scores.get(monitor, "min" if is_loss else None)
+def scores_of(tasks: Mapping[str, Task]) -> dict[str, str]:
+    """The tasks' `scores`, under the names that a run logs them by."""
+    return {
+        prefix(n) + name: goal for n, task in tasks.items() for name, goal in task.scores.items()
+    }
 
 
-def checked_data(source: Any, config: Mapping[str, Any]) -> tuple[Data, dict[str, Examples]]:
-    """Checks what a source has returned, and reports what is wrong in its files."""
-    data, splits = standardise(source, config["data"]["name"])
-    _report(data.problems)
-    return data, splits
-
-
-def _report(problems: Sequence[Problem]) -> None:
-    by_kind = defaultdict(list)
-    for problem in problems:
-        by_kind[problem.kind].append(f"{problem.file} ({problem.detail})")
-    for kind, places in by_kind.items():
-        rest = " All are listed in data.json." if len(places) > 5 else ""
-        log.warning("%d x %s: %s.%s", len(places), kind, some(places), rest)
+def goal_of(monitor: str, scores: Mapping[str, str], trainer: Trainer) -> str | None:
+    """Whether a figure should rise or fall, if that is known."""
+    is_loss = "loss" in monitor.split("/")[:2]
+    return trainer.goal or scores.get(monitor, "min" if is_loss else None)

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from muster.contracts import tf
-from muster.data.pipeline import Arrays, prefetched
-from muster.engine import variables
+from muster.data.pipeline import Arrays
+from muster.engine import feed, variables
 from muster.engine.job import Job
 from muster.engine.observer import Observer
 from muster.engine.progress import Progress
@@ -70,8 +70,8 @@ class Loop:
         if (self.progress.ended_early_at or 0) >= job.steps:
             return "completed"
         step = tf.Variable(self.progress.step, dtype=tf.int64, trainable=False)
-        numbers = range(self.progress.step, job.steps)
-        with closing(prefetched(session.batches, numbers, session.runtime.threads)) as batches:
+        first, taken = self.progress.step, dict(self.progress.taken)
+        with closing(feed.steps(job, session.runtime, first, taken, self.rate.length)) as batches:
 
             def train(count: tf.Tensor) -> None:
                 for _ in range(int(count)):
@@ -105,22 +105,27 @@ class Loop:
             "metrics": progress.metrics,
             "best": best | {"goal": self.job.goal},
             "examples": self.job.sizes,
-            "classes": list(self.job.spec.classes),
+            "classes": self.job.classes,
             "parameters": variables.size(self.session.network.weights.values()),
             "weights_sha256": self.sha256,
             "timing": self.timing,
         }
 
-    def _step(self, batches: Iterator[Arrays]) -> None:
+    def _step(self, batches: Iterator[dict[str, Arrays]]) -> None:
         self._honour_signal()
         began, number = time.monotonic(), self.progress.step
         batch, rate = next(batches), self.rate(number)
         figures = self.session.step(batch, number, rate)
-        self.progress.add_step(figures)
-        self._latest = {"learning_rate": rate}
+        # Tasks that take turns have no total, so only each one's own loss is logged.
+        whole = len(batch) == len(self.job.members)
+        self.progress.add_step({k: v for k, v in figures.items() if whole or k != "loss"}, batch)
+        self._latest = {
+            f"{name}/steps": self.progress.taken.get(name, 0) for name in self.job.members if name
+        }
+        self._latest["learning_rate"] = rate
         if "loss_scale" in figures:
             self._latest |= {"loss_scale": figures["loss_scale"], "skipped": self.progress.skipped}
-        self._inputs = batch.get("input")
+        self._inputs = next(iter(batch.values())).get("input")
         self._time(began, time.monotonic())
         self.observer.stepped(self.progress.step, figures["loss"])
 
@@ -174,8 +179,8 @@ class Loop:
     def _log(self) -> None:
         seconds = float(np.mean(self._seconds))
         speed = {"steps_per_s": 1 / seconds, "s_per_batch": seconds / self.job.trainer.accumulate}
-        figures = self.progress.take_means() | self.session.metrics.result()
-        self.session.metrics.reset()
+        metrics = self.session.take_metrics(self.progress.fresh)
+        figures = self.progress.take_means() | metrics
         self._seconds.clear()
         self._write("train", {**figures, **self._latest, **speed})
         if self.job.trainer.log_inputs and self._inputs is not None:
@@ -202,9 +207,8 @@ class Loop:
         row = {"step": self.progress.step, "split": split, **figures}
         self.recorder.row(row)
         self.progress.rows += 1
-        scores = [self.job.monitor, *list(self.job.task.scores)[:2]]
         log.debug("%s", " ".join(f"{name}={value}" for name, value in row.items()))
-        self.observer.logged(row, list(dict.fromkeys(scores)))
+        self.observer.logged(row, self.job.headline)
 
     def _save(self) -> None:
         progress = dataclasses.asdict(self.progress)

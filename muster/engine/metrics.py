@@ -10,6 +10,7 @@ import numpy as np
 
 from muster.contracts import ConfigError, DataSpec, Examples, HostMetric, Metrics, keras, tf
 from muster.engine import variables
+from muster.engine.member import Member
 from muster.engine.network import wrong_kind
 from muster.engine.variables import Named
 
@@ -22,8 +23,8 @@ _RESERVED = ("step", "split", "loss", "learning_rate", "gradient_norm", "loss_sc
 class MetricSet:
     """Keras's metrics and host metrics behind one interface."""
 
-    def __init__(self, metrics: Metrics, spec: DataSpec, examples: Examples) -> None:
-        self._spec, self._examples = spec, examples
+    def __init__(self, metrics: Metrics, member: Member, split: str) -> None:
+        self._spec, self._examples, self._prefix = member.spec, member.splits[split], member.prefix
         self._metrics: dict[str, HostMetric] = {}
         for name, metric in metrics.items():
             if isinstance(metric, keras.metrics.Metric):
@@ -59,7 +60,7 @@ class MetricSet:
                     )
                 number = float(np.reshape(value, ()))
                 figures[key] = number if math.isfinite(number) else None
-        return figures
+        return {self._prefix + name: value for name, value in figures.items()}
 
     def pictures(self) -> dict[str, np.ndarray]:
         return {k: v for metric in self._metrics.values() for k, v in metric.pictures().items()}
@@ -67,7 +68,7 @@ class MetricSet:
     def state(self) -> Named:
         """The variables of the Keras metrics, so that a resume continues their interval."""
         return {
-            f"metric/{name}/{number}": variable
+            f"metric/{self._prefix}{name}/{number}": variable
             for name, metric in self._metrics.items()
             if isinstance(metric, _KerasMetric)
             for number, variable in enumerate(variables.by_name(metric.inner.variables).values())

@@ -1,109 +1,137 @@
-"""Builds the model, and readies any Keras model for the engine."""
+"""Builds the members' models, and readies any Keras model for the engine."""
 
 from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from muster.contracts import Batch, ConfigError, DataSpec, Task, Trainer, keras, next_seed, tf
+from muster.contracts import ConfigError, Task, keras, next_seed, tf
+from muster.data.pipeline import EvalBatches, Share
 from muster.engine import variables
+from muster.engine.job import Job
+from muster.engine.member import Member
 from muster.engine.runtime import Runtime
+from muster.engine.sharing import Sharing
 from muster.engine.variables import Named
 from muster.registry import entries
 
 log = logging.getLogger("muster")
 
 
-class Network:
-    """A model, with its variables sorted by how they change.
+@dataclass(frozen=True)
+class Part:
+    """One member's model.
 
     Attributes:
-        model: The Keras model.
-        weights: All of its variables.
-        trainable: Those that the optimizer updates.
-        statistics: Those that each replica moves by itself, as batch norm does.
+        task: The member's, once it has seen the model.
+        weights: The model's variables, by the model's own names for them.
+        names: The run's name for each of those.
     """
 
-    def __init__(
-        self,
-        config: Mapping[str, Any],
-        task: Task,
-        trainer: Trainer,
-        spec: DataSpec,
-        runtime: Runtime,
-        sample: Batch,
-    ) -> None:
+    member: Member
+    task: Task
+    model: keras.Model
+    weights: Named
+    names: Mapping[str, str]
+
+    @property
+    def layers(self) -> list[keras.layers.Layer]:
+        return list(self.model._flatten_layers())
+
+    def names_of(self, chosen: Iterable[tf.Variable]) -> list[str]:
+        """The run's names for some of the model's variables."""
+        ids = set(map(id, chosen))
+        return [self.names[name] for name, variable in self.weights.items() if id(variable) in ids]
+
+
+class Network:
+    """All models of a run, with their variables sorted by how they change.
+
+    Attributes:
+        parts: By member.
+        weights: Every variable once, by the run's names.
+        trainable: Those that the optimizer updates.
+        statistics: Those that each replica moves by itself, as batch norm does.
+        batch_norms: The layers that train theirs.
+    """
+
+    def __init__(self, job: Job, runtime: Runtime) -> None:
         keras.backend.clear_session()  # so that layers are numbered from 0 again
-        keras.utils.set_random_seed(config["seed"])
+        keras.utils.set_random_seed(job.config["seed"])
+        sharing = Sharing(job.config["task"]["share"] if "tasks" in job.config else None)
         with runtime.devices.strategy.scope():
-            self.model = _checked(entries.build(config, "model", spec), config["model"]["name"])
-            if not self.model.built or not getattr(self.model, "inputs", None):
-                # A subclassed model makes its variables when it is first called.
-                task.forward(
-                    self.model, task.targets(self.model, sample, training=False), training=False
-                )
-        self.layers = list(self.model._flatten_layers())
-        counters = {
-            id(v) for m in self.layers if isinstance(m, keras.metrics.Metric) for v in m.weights
-        }
-        self.weights = variables.by_name(v for v in self.model.weights if id(v) not in counters)
-        self.trainable = self._unfrozen(trainer.freeze)
-        self.statistics = self._statistics()
-        self.batch_norms = [
-            layer
-            for layer in self.layers
-            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
-        ]
-        if trainer.sync_batch_norm:
+            self.parts = {name: _part(member, sharing) for name, member in job.members.items()}
+        sharing.check({name: part.names.values() for name, part in self.parts.items()})
+        self.weights: Named = {}
+        for part in self.parts.values():
+            for name, variable in part.weights.items():
+                self.weights.setdefault(part.names[name], variable)
+
+        self._frozen: set[str] = set()
+        if job.trainer.freeze is not None:
+            self._freeze(job.trainer.freeze)
+        self.trainable = self.trainable_of(self.parts)
+        self.statistics = self.statistics_of(self.parts)
+        layers = [layer for part in self.parts.values() for layer in part.layers]
+        self.batch_norms = [layer for layer in layers if _is_norm(layer) and layer.trainable]
+        if job.trainer.sync_batch_norm:
             self._synchronise(runtime.devices.replicas)
-        for layer in self.layers:
+        for layer in layers:
             if hasattr(layer, "_random_generator"):
                 object.__setattr__(layer, "_random_generator", _step_generator()())
 
-    def decayed(self, exclude: str | None) -> list[tf.Variable]:
-        """The trainable variables that a pattern does not spare."""
-        return [
-            v for name, v in self.trainable.items() if not (exclude and re.search(exclude, name))
-        ]
+    def trainable_of(self, members: Iterable[str]) -> Named:
+        """The variables that some members train."""
+        parts = [self.parts[member] for member in members]
+        names = (name for p in parts for name in p.names_of(p.model.trainable_variables))
+        return {name: self.weights[name] for name in names if name not in self._frozen}
 
-    def _among(self, chosen: list[tf.Variable]) -> Named:
-        ids = set(map(id, chosen))
-        return {name: variable for name, variable in self.weights.items() if id(variable) in ids}
+    def statistics_of(self, members: Iterable[str]) -> Named:
+        """The statistics that some members move."""
+        found: Named = {}
+        for part in (self.parts[member] for member in members):
+            own = (v for x in part.layers if x.trainable for v in x._non_trainable_weights)
+            means = (v for v in own if v.aggregation == tf.VariableAggregation.MEAN)
+            found |= {name: self.weights[name] for name in part.names_of(means)}
+        return found
 
-    def _unfrozen(self, pattern: str | None) -> Named:
-        trainable = self._among(self.model.trainable_variables)
-        if pattern is None:
-            return trainable
-        frozen = {
-            id(self.weights[n]) for n in variables.matching(self.weights, pattern, "trainer.freeze")
-        }
-        for layer in self.layers:
+    def decayed(self, members: Iterable[str], exclude: str | None) -> list[tf.Variable]:
+        """Their trainable variables that a pattern does not spare."""
+        trainable = self.trainable_of(members).items()
+        return [v for name, v in trainable if not (exclude and re.search(exclude, name))]
+
+    def penalties(self, members: Iterable[str]) -> list[tf.Tensor]:
+        """After a forward pass: the losses that their models add, a shared layer's only once."""
+        found, seen = [], set[str]()
+        for part in (self.parts[member] for member in members):
+            found += part.model.losses
+            for layer in (layer for layer in part.layers if layer._callable_losses):
+                if (names := part.names_of(layer._trainable_weights)) and seen.issuperset(names):
+                    found += [
+                        -loss for call in layer._callable_losses if (loss := call()) is not None
+                    ]
+            seen |= set(part.names.values())
+        return found
+
+    def _freeze(self, pattern: str) -> None:
+        before = self.trainable_of(self.parts)
+        self._frozen = set(variables.matching(self.weights, pattern, "trainer.freeze"))
+        for part in self.parts.values():
             # A batch norm whose scale and offset are frozen keeps its statistics too.
-            is_norm = isinstance(layer, keras.layers.BatchNormalization)
-            if is_norm and frozen.issuperset(map(id, layer.trainable_weights or layer.weights)):
-                layer.trainable = False
-        left = {name: v for name, v in trainable.items() if id(v) not in frozen}
+            for layer in filter(_is_norm, part.layers):
+                if self._frozen.issuperset(part.names_of(layer.trainable_weights or layer.weights)):
+                    layer.trainable = False
+        left = self.trainable_of(self.parts)
         log.info(
             "trainer.freeze leaves %d of %d trainable variables (%s of %s parameters).",
             len(left),
-            len(trainable),
+            len(before),
             f"{variables.size(left.values()):,}",
-            f"{variables.size(trainable.values()):,}",
-        )
-        return left
-
-    def _statistics(self) -> Named:
-        return self._among(
-            [
-                variable
-                for layer in self.layers
-                if layer.trainable
-                for variable in layer._non_trainable_weights
-                if variable.aggregation == tf.VariableAggregation.MEAN
-            ]
+            f"{variables.size(before.values()):,}",
         )
 
     def _synchronise(self, replicas: int) -> None:
@@ -114,10 +142,27 @@ class Network:
                 layer.synchronized, layer.fused = True, False
 
 
-def _checked(model: Any, name: str) -> keras.Model:
-    if isinstance(model, keras.Model):
-        return model
-    raise ConfigError(f"model={name} returned {wrong_kind(model, 'keras.Model')}")
+def _is_norm(layer: keras.layers.Layer) -> bool:
+    return isinstance(layer, keras.layers.BatchNormalization)
+
+
+def _part(member: Member, sharing: Sharing) -> Part:
+    task = member.task
+    example = EvalBatches(next(iter(member.splits.values())), member.prepare, 1, Share())[0]
+    sample = {name: tf.constant(rows[0]) for name, rows in example.items()}
+    with sharing.building(member.name):
+        model = entries.build(member.config, "model", member.spec)
+        if not isinstance(model, keras.Model):
+            name = member.config["model"]["name"]
+            raise ConfigError(f"model={name} returned {wrong_kind(model, 'keras.Model')}")
+        if not model.built or not getattr(model, "inputs", None):
+            # A subclassed model makes its variables when it is first called.
+            task.forward(model, task.targets(model, sample, training=False), training=False)
+    metrics = (x for x in model._flatten_layers() if isinstance(x, keras.metrics.Metric))
+    counters = {id(variable) for metric in metrics for variable in metric.weights}
+    weights = variables.by_name(v for v in model.weights if id(v) not in counters)
+    names = {name: name if sharing.holds(name) else member.prefix + name for name in weights}
+    return Part(member, task.for_model(model, member.spec, sample), model, weights, names)
 
 
 def wrong_kind(value: Any, wanted: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from muster.engine.evaluation import DivergedError
@@ -19,6 +19,8 @@ class Progress:
 
     Attributes:
         step: Steps taken. The data position and all randomness follow from it.
+        taken: The steps that each member took part in.
+        fresh: The members that have done so since the last log row.
         rows: Rows written to metrics.jsonl.
         sums: Each figure's sum since the last log row.
         counts: The steps in each of those sums.
@@ -34,6 +36,8 @@ class Progress:
     """
 
     step: int = 0
+    taken: dict[str, int] = field(default_factory=dict)
+    fresh: list[str] = field(default_factory=list)
     rows: int = 0
     sums: dict[str, float] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
@@ -47,12 +51,13 @@ class Progress:
     stale: int = 0
     ended_early_at: int | None = None
 
-    def add_step(self, figures: Mapping[str, float]) -> None:
-        """Counts a step, or raises DivergedError."""
+    def add_step(self, figures: Mapping[str, float], members: Collection[str]) -> None:
+        """Counts a step of some members, or raises DivergedError."""
         bad = [name for name, value in figures.items() if not math.isfinite(value)]
-        if losses := [name for name in bad if name.startswith("loss/")] or {"loss"} & set(bad):
-            name = min(losses)
-            term = name.removeprefix("loss/")
+        losses = [name for name in bad if "loss" in name.split("/")[:2]]
+        if losses := [name for name in losses if not name.startswith("gradient_norm")]:
+            name = min(losses, key=lambda name: ("loss/" not in name, name))  # a term, not a total
+            term = name.replace("loss/", "", 1)
             raise DivergedError(f"The loss {term!r} is {figures[name]} in step {self.step + 1}.")
         if bad and "loss_scale" not in figures:
             raise DivergedError(f"The gradient is not finite in step {self.step + 1}.")
@@ -64,15 +69,17 @@ class Progress:
                 f"{self.step + 1}, with a loss scale of {figures['loss_scale']:g}."
             )
         self.step += 1
+        self.taken |= {name: self.taken.get(name, 0) + 1 for name in members}
+        self.fresh = sorted({*self.fresh, *members})
         for name in figures.keys() - {*bad, "loss_scale"}:
             self.sums[name] = self.sums.get(name, 0.0) + figures[name]
             self.counts[name] = self.counts.get(name, 0) + 1
 
     def take_means(self) -> dict[str, float]:
         """The mean figures since the last call, losses first."""
-        names = sorted(self.sums, key=lambda name: (not name.startswith("loss"), name))
+        names = sorted(self.sums, key=lambda name: (name.startswith("gradient"), name))
         means = {name: self.sums[name] / self.counts[name] for name in names}
-        self.sums, self.counts = {}, {}
+        self.sums, self.counts, self.fresh = {}, {}, []
         return means
 
     def add_evaluation(self, figures: Figures, monitor: str, goal: str, min_delta: float) -> None:

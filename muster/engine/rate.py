@@ -22,7 +22,7 @@ def whole_steps(steps: float) -> int:
 class Rate:
     """A function of the step alone, so it needs no state to survive a resume."""
 
-    def __init__(self, config: Mapping[str, Any], per_update: int, train_examples: int) -> None:
+    def __init__(self, config: Mapping[str, Any], per_update: float, train_examples: int) -> None:
         self._per_epoch = train_examples / per_update
         settings = _in_steps(config["schedule"], self._per_epoch)
         self.length = whole_steps(settings["total_steps"])

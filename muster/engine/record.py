@@ -28,7 +28,12 @@ class Recorder:
         """Reaches the MLflow store, if the run asks for one. `begin` does so at the latest."""
 
     def begin(
-        self, config: Mapping[str, Any], launch: Mapping[str, Any], data: Data, step: int, rows: int
+        self,
+        config: Mapping[str, Any],
+        launch: Mapping[str, Any],
+        data: Mapping[str, Data],
+        step: int,
+        rows: int,
     ) -> None:
         """Describes the run, and drops what was logged after the checkpoint that it starts from."""
 
@@ -69,7 +74,12 @@ class FolderRecorder(Recorder, logging.Handler):
             self._mirror = Mirror()
 
     def begin(
-        self, config: Mapping[str, Any], launch: Mapping[str, Any], data: Data, step: int, rows: int
+        self,
+        config: Mapping[str, Any],
+        launch: Mapping[str, Any],
+        data: Mapping[str, Data],
+        step: int,
+        rows: int,
     ) -> None:
         folder = self._folder
         first = folder.environment() if folder.has_history else None

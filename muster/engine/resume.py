@@ -39,7 +39,8 @@ def differences(
 ) -> list[str]:
     """A line for each key that has changed and may not. A data set's place always may."""
     new, old = keys.flatten(config), keys.flatten(recorded)
-    known = keys.params(keys.chosen(config))
+    new.pop("tasks", None)
+    known = keys.params(keys.chosen(config)) | keys.MEMBER_KEYS
     swapped = [g for g in entries.RUN_GROUPS if new[f"{g}.name"] != old[f"{g}.name"]]
     lines = []
     for key, value in new.items():
@@ -54,7 +55,15 @@ def differences(
             before = old.get(key, values.plain(known[key].default))
         if value != before:
             lines.append(f"  {key}: {values.show(before)} -> {values.show(value)}")
+    for name, member in config.get("tasks", {}).items():
+        if before := recorded.get("tasks", {}).get(name):
+            own = (_as_a_run(config, member), _as_a_run(config, before))
+            lines += [f"  tasks.{name}.{line.lstrip()}" for line in differences(*own, allowed)]
     return lines
+
+
+def _as_a_run(config: Mapping[str, Any], member: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key != "tasks"} | dict(member)
 
 
 def continued(config: Mapping[str, Any], recorded: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -95,11 +104,12 @@ def resolved(job: Job, threads: int) -> Job:
 
 def data_summary(job: Job) -> dict[str, Any]:
     """What environment.json records of the data."""
+    members = job.members.values()
     return {
-        "fingerprint": job.data.fingerprint,
+        "fingerprint": " ".join(str(member.data.fingerprint) for member in members),
         "examples": job.sizes,
-        "classes": list(job.spec.classes),
-        "input_shape": list(job.spec.input_shape),
+        "classes": job.classes,
+        "input_shape": [side for member in members for side in member.spec.input_shape],
     }
 
 

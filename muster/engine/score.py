@@ -14,9 +14,10 @@ from muster.data.images import to_png
 from muster.data.splits import split_named, with_validation
 from muster.engine import cluster, resume, runtime, variables
 from muster.engine.evaluation import Evaluator
-from muster.engine.job import Job, checked_data
+from muster.engine.job import Job
+from muster.engine.member import Member, checked_data, member_configs
+from muster.engine.network import Network
 from muster.engine.observer import Observer
-from muster.engine.session import build_network
 from muster.registry import entries
 from muster.runs import checkpoints
 from muster.runs.folder import FORMAT, RunFolder
@@ -28,6 +29,7 @@ _MAY_CHANGE = (
     "task.*",
     "data.*",
     "strategy.*",
+    "eval_batches",
     "trainer.eval_batch_size",
     "trainer.xla",
     "trainer.eager",
@@ -56,15 +58,20 @@ def evaluate(
     if lines:
         raise ConfigError("These cannot change in an evaluation:\n" + "\n".join(lines))
     checkpoint = checkpoints.choose(folder.checkpoints, which)
-    job, split = _job(folder, config, recorded, split)
-    step, count = checkpoint.progress["step"], len(job.splits[split])
+    step = checkpoint.progress["step"]
 
-    with runtime.entered(config, job.trainer) as active:
-        network = build_network(job, split, active)
+    with runtime.entered(config, entries.build(config, "trainer")) as active:
+        members = {}
+        for name, own in member_configs(config).items():
+            members[name], split = _member(folder, name, own, member_configs(recorded)[name], split)
+        job, split = Job(config, members), str(split)
+        count = sum(len(member.splits[split]) for member in members.values())
+        fingerprint = " ".join(str(member.data.fingerprint) for member in members.values())
+        network = Network(job, active)
         variables.write(network.weights, checkpoint.weights)
         facts = {
             "weights": f"{folder.place}, step {step} ({which})",
-            "data": f"{job.data_name}: {count:,} {split}",
+            "data": f"{' and '.join(m.data_name for m in members.values())}: {count:,} {split}",
             "device": str(active),
         }
         observer.started(facts, 0, 0)
@@ -77,11 +84,11 @@ def evaluate(
         "examples": count,
         "metrics": evaluation.figures,
         "weights_sha256": checkpoints.digest(checkpoint.weights),
-        "data_fingerprint": job.data.fingerprint,
+        "data_fingerprint": fingerprint,
         "config": dict(config),
     }
     if cluster.is_chief(config["strategy"]["name"]):
-        settings = hashlib.sha256(json.dumps([config, job.data.fingerprint]).encode()).hexdigest()
+        settings = hashlib.sha256(json.dumps([config, fingerprint]).encode()).hexdigest()
         place = folder.place / "evaluations" / f"{split}-step-{step}-{settings[:8]}"
         try:
             (place / "result.json").write_json(outcome)
@@ -93,10 +100,14 @@ def evaluate(
     return outcome
 
 
-def _job(
-    folder: RunFolder, config: Mapping[str, Any], recorded: Mapping[str, Any], split: str | None
-) -> tuple[Job, str]:
-    trained = folder.spec()
+def _member(
+    folder: RunFolder,
+    member: str,
+    config: Mapping[str, Any],
+    recorded: Mapping[str, Any],
+    split: str | None,
+) -> tuple[Member, str]:
+    trained, fingerprint = folder.data(member)
     data, splits = checked_data(entries.build(config, "data", trained), config)
     if data.spec.classes != trained.classes:
         raise DataError(
@@ -104,7 +115,7 @@ def _job(
             f"({some(trained.classes)})."
         )
     settings = config["data"]
-    same_data = data.fingerprint == folder.environment()["data"]["fingerprint"]
+    same_data = data.fingerprint == fingerprint
     same_source = settings == recorded["data"]
     if same_source and not same_data:
         log.warning("The data has changed since the run began.")
@@ -122,4 +133,4 @@ def _job(
         raise ConfigError(
             f"--split {split}: the data has only {', '.join(splits)}.{suggest(split, splits)}"
         )
-    return Job.create(config, data, {name: splits[name]}), name
+    return Member.create(member, config, data, {name: splits[name]}), name

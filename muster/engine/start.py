@@ -19,8 +19,9 @@ log = logging.getLogger("muster")
 def load_starting_weights(job: Job, session: Session) -> None:
     """Loads pretrained weights, then a warm start over them. A resumed run needs neither."""
     weights, trainer = session.network.weights, job.trainer
-    if pretrained := getattr(session.network.model, "pretrained_weights", None):
-        variables.load_what_fits(weights, pretrained(), "the pretrained weights")
+    for part in session.network.parts.values():
+        if pretrained := getattr(part.model, "pretrained_weights", None):
+            variables.load_what_fits(part.weights, pretrained(), "the pretrained weights")
     if trainer.warm_start:
         values = _weights_at(Place(trainer.warm_start), job)
         if trainer.warm_start_only:
@@ -38,8 +39,8 @@ def _weights_at(place: Place, job: Job) -> checkpoints.Arrays:
     else:
         raise ConfigError(f"trainer.warm_start={place}: this is neither a run nor a checkpoint.")
     with suppress(DataError):  # A checkpoint may have been copied out of its run.
-        theirs = run.spec().classes
-        if theirs != job.spec.classes and len(theirs) == len(job.spec.classes):
+        theirs = run.result()["classes"]
+        if theirs != job.classes and len(theirs) == len(job.classes):
             log.warning(
                 "The warm start has as many classes, but others or in another order. Its class "
                 "outputs load all the same, unless trainer.warm_start_only leaves them out."

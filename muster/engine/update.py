@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -43,7 +44,7 @@ class Updater:
             self.averages = Averages(trainer, network)
             self._groups = [
                 (_optimizer(config, _live_rate()(self.rate, factor), group), set(map(id, group)))
-                for factor, group in _by_rate_factor(network.trainable, trainer.lr_scale).items()
+                for factor, group in _by_rate_factor(network, trainer.lr_scale).items()
             ]
 
     def state(self) -> Named:
@@ -108,12 +109,17 @@ def _only_if(condition: tf.Tensor, update: Callable[[Any], None], values: Any) -
         tf.distribute.get_replica_context().merge_call(together, args=(condition, values))
 
 
-def _by_rate_factor(trainable: Named, factors: Mapping[str, float]) -> dict[float, list[Any]]:
-    """Sorts the variables by the first pattern that each matches."""
+def _by_rate_factor(network: Network, factors: Mapping[str, float]) -> dict[float, list[Any]]:
+    """Sorts the variables by the first pattern that each matches, or else by its model's wish."""
+    trainable = network.trainable
     factor_of: dict[str, float] = {}
     for pattern, factor in factors.items():
         left = [name for name in trainable if name not in factor_of]
         factor_of |= dict.fromkeys(variables.matching(left, pattern, "trainer.lr_scale"), factor)
+    for part in network.parts.values():
+        for pattern, factor in getattr(part.model, "lr_scale", dict)().items():
+            wished = (new for own, new in part.names.items() if re.search(pattern, own))
+            factor_of = dict.fromkeys(wished, factor) | factor_of
     groups = defaultdict(list)
     for name, variable in trainable.items():
         groups[factor_of.get(name, 1.0)].append(variable)

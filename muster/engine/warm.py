@@ -8,7 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from muster.data.pipeline import Arrays
+from muster.data.streams import Stream
 from muster.engine.job import Job
+from muster.engine.member import Member, member_configs
 from muster.engine.runtime import Runtime
 from muster.engine.session import Session
 from muster.registry import entries
@@ -18,18 +20,28 @@ class Warm:
     """Holds the latest data set and the latest session. A run alone uses a new one."""
 
     def __init__(self) -> None:
-        self._data: tuple[str, Any] | None = None
+        self._data: dict[str, Any] = {}
         self._key: str | None = None
         self._session: Session | None = None
         self._untrained: tuple[Arrays, Arrays] = ({}, {})
 
-    def data(self, config: Mapping[str, Any]) -> Any:
-        """What the configured source returns."""
-        key = json.dumps(config["data"])
-        if self._data is None or self._data[0] != key:
-            self._data = self._session = None
-            self._data = (key, entries.build(config, "data", None))
-        return self._data[1]
+    def job(self, config: Mapping[str, Any]) -> Job:
+        """The job, with the data of an earlier one where its source has the same settings."""
+        configs = member_configs(config)
+        keys = {name: json.dumps(own["data"]) for name, own in configs.items()}
+        if self._data.keys() != set(keys.values()):
+            self._data, self._session = (
+                {k: v for k, v in self._data.items() if k in keys.values()},
+                None,
+            )
+        members = {}
+        for name, own in configs.items():
+            if keys[name] not in self._data:
+                self._data[keys[name]] = entries.build(own, "data", None)
+            members[name] = Member.for_training(name, own, self._data[keys[name]])
+        if any(isinstance(split, Stream) for m in members.values() for split in m.splits.values()):
+            self._data = {}  # A tf.data.Dataset remembers how often it has shuffled.
+        return Job(config, members)
 
     def session(self, job: Job, runtime: Runtime) -> Session:
         """A session as it is before any weights are loaded or steps taken.

@@ -120,12 +120,23 @@ class RunFolder:
     def write_result(self, result: Mapping[str, Any]) -> None:
         self._write("result.json", result)
 
-    def spec(self) -> DataSpec:
-        return DataSpec(**self._read("data.json")["spec"])
+    def data(self, member: str = "") -> tuple[DataSpec, str]:
+        """The spec and the fingerprint of the run's data, or of one of its tasks'."""
+        content = self._read("data.json")
+        own = content["tasks"][member] if member else content
+        return DataSpec(**own["spec"]), own["fingerprint"]
 
-    def write_data(self, data: Data) -> None:
-        problems = [dataclasses.asdict(problem) for problem in data.problems]
-        self._write("data.json", {"spec": dataclasses.asdict(data.spec), "problems": problems})
+    def write_data(self, data: Mapping[str, Data]) -> None:
+        """Takes the data by task. A lone task's name is ""."""
+        sections = {
+            name: {
+                "spec": dataclasses.asdict(own.spec),
+                "fingerprint": own.fingerprint,
+                "problems": [dataclasses.asdict(problem) for problem in own.problems],
+            }
+            for name, own in data.items()
+        }
+        self._write("data.json", sections.get("") or {"tasks": sections})
 
     def rows(self) -> list[dict[str, Any]]:
         """The rows of `metrics.jsonl`, up to a line that a crash has cut short."""

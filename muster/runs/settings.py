@@ -43,7 +43,10 @@ def by_key(config: dict[str, Any]) -> Settings:
     """A config by the keys of the command line, without the folders that a run is kept in."""
     settings: Settings = {}
     for key, value in config.items():
-        if isinstance(value, dict):
+        if key == "tasks" and isinstance(value, dict):
+            for name, member in value.items():
+                settings |= {f"tasks.{name}.{k}": v for k, v in by_key(member).items()}
+        elif isinstance(value, dict):
             settings |= {key if k == "name" else f"{key}.{k}": v for k, v in value.items()}
         elif key not in ("run_dir", "sweep_dir"):
             settings[str(key)] = value

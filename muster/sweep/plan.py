@@ -15,7 +15,8 @@ from muster.config.compose import Composed, Composer
 from muster.contracts import ConfigError
 from muster.contracts.errors import suggest
 from muster.engine import tracing
-from muster.engine.job import monitored
+from muster.engine.job import goal_of, scores_of
+from muster.engine.member import member_configs
 from muster.registry import entries
 from muster.sweep.searches import MultiObjective, Sampled, Search
 from muster.sweep.space import Point, Space
@@ -104,10 +105,17 @@ def _compose(composer: Composer, space: Space, point: Point) -> Composed:
 
 
 def _objectives(search: Search, configs: Sequence[Mapping[str, Any]]) -> list[tuple[str, str]]:
-    tasks = [entries.build(config, "task") for config in configs]
+    tasks = [
+        {n: entries.build(c, "task") for n, c in member_configs(config).items()}
+        for config in configs
+    ]
     if isinstance(search, MultiObjective):
-        for task in filter(lambda task: tracing.is_built_in(type(task)), tasks):
-            known = [*task.scores, "loss", *EXTRA_FIGURES]
+        for own in (
+            own
+            for own in tasks
+            if all(tracing.is_built_in(type(t)) and len(t.scores) > 1 for t in own.values())
+        ):
+            known = [*scores_of(own), "loss", *EXTRA_FIGURES]
             for name in search.objectives:
                 if name not in known and "/" not in name:
                     raise ConfigError(
@@ -115,8 +123,10 @@ def _objectives(search: Search, configs: Sequence[Mapping[str, Any]]) -> list[tu
                     )
         return list(search.objectives.items())
     found: dict[tuple[str, str], None] = {}
-    for task, config in zip(tasks, configs, strict=True):
-        monitor, goal = monitored(task, entries.build(config, "trainer"))
+    for own, config in zip(tasks, configs, strict=True):
+        scores, trainer = scores_of(own), entries.build(config, "trainer")
+        monitor = trainer.monitor or next(iter(scores))
+        goal = goal_of(monitor, scores, trainer)
         if goal is None:
             raise ConfigError(
                 f"trainer.monitor={monitor}: add trainer.goal=max or trainer.goal=min."

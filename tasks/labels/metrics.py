@@ -50,3 +50,30 @@ class Accuracy(HostMetric):
 
     def pictures(self) -> dict[str, np.ndarray]:
         return {"confusion": confusion.draw(np.concatenate(self._pairs), self._classes)}
+
+
+class PrecisionRecall(HostMetric):
+    """Area under the precision-recall curve, as Keras estimates it from 200 thresholds.
+
+    `pr_auc` pools all classes. `mean_pr_auc` averages those that occur.
+    """
+
+    def reset(self, spec: DataSpec, examples: Examples) -> None:
+        self._classes = spec.classes
+        self._pooled = keras.metrics.AUC(curve="PR")
+        self._apart = keras.metrics.AUC(curve="PR", multi_label=True, num_labels=len(spec.classes))
+
+    def update(self, labels: np.ndarray, predictions: np.ndarray) -> None:
+        for metric in (self._pooled, self._apart):
+            metric.update_state(labels >= 0.5, predictions)
+
+    def result(self) -> dict[str, float | None]:
+        areas: dict[str, float | None] = {}
+        one = keras.metrics.AUC(curve="PR")
+        counts = self._apart.get_weights()
+        for column, name in enumerate(self._classes):
+            one.set_weights([table[:, column] for table in counts])
+            areas[f"pr_auc/{name}"] = float(one.result()) if one.true_positives[0] > 0 else None
+        defined = [area for area in areas.values() if area is not None]
+        mean = float(np.mean(defined)) if defined else None
+        return {"mean_pr_auc": mean, "pr_auc": float(self._pooled.result()), **areas}

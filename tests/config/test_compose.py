@@ -132,8 +132,9 @@ def test_every_option_composes_and_every_setting_is_described():
             try:
                 assert composer.compose([f"{group}={name}"]).choices[group] == name
             except muster.ConfigError as error:
-                assert "data.path is required" in str(error)
-                assert composer.compose([f"{group}={name}", "data.path=."]).choices[group] == name
+                needed = "task=multitask" if group == "trainer" else "data.path=."
+                assert needed.strip("=.") in str(error)
+                assert composer.compose([f"{group}={name}", needed]).choices[group] == name
     for group in entries.GROUPS:
         for entry in entries.of_kind(group).values():
             if entry.target.__module__.startswith("muster."):

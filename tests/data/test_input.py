@@ -79,7 +79,7 @@ def test_a_large_epoch_is_a_permutation_and_the_next_is_another():
 @given(st.integers(1, 30), st.integers(1, 12), st.integers(1, 3))
 def test_evaluation_has_each_example_once(count, each, replicas):
     batches = EvalBatches(numbered(count), noisy, each * replicas, Share(0, replicas, replicas))
-    loaded = enumerate(prefetched(batches, range(len(batches)), threads=2))
+    loaded = enumerate(prefetched(batches.__getitem__, range(len(batches)), threads=2))
     seen = [batch["number"].ravel()[: batches.real(number)] for number, batch in loaded]
     assert np.concatenate(seen).tolist() == list(range(count))
 

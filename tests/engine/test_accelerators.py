@@ -15,7 +15,21 @@ from muster.engine import hardware, tracing
 from muster.registry import entries
 
 BUILT_IN_TASKS = [n for n, e in entries.of_kind("task").items() if tracing.is_built_in(e.target)]
-SMALLER = {"detection": TINY_DETECTOR}
+SMALLER = {
+    "detection": TINY_DETECTOR,
+    "classification": ["task=classification", "task.mixup=1", "task.cutmix=1", "model.width=4"],
+    "multitask": [
+        "task=multitask",
+        "trainer=joint",
+        "trainer.batch_size=4",
+        "tasks.classification.eval_batches=1",
+        *(
+            f"tasks.detection.{line}"
+            for line in TINY_DETECTOR
+            if line.startswith(("data", "model"))
+        ),
+    ],
+}
 
 
 @pytest.mark.parametrize("task", BUILT_IN_TASKS)

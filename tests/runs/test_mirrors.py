@@ -55,7 +55,7 @@ def launched(settings, step=0, rows=0):
     """The calls that the engine makes as it starts the run in ./run."""
     folder = RunFolder(Place(os.path.abspath("run")))
     with FolderRecorder(folder).listening() as recorder:
-        recorder.begin(config_with(settings), {}, DATA, step, rows)
+        recorder.begin(config_with(settings), {}, {"": DATA}, step, rows)
         recorder.result(result_with(None, "running"))
         yield recorder
 

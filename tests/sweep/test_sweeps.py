@@ -63,7 +63,7 @@ def test_runs_that_differ_in_rate_share_the_data_and_the_trace(monkeypatch):
     built, real = [], entries.build
     monkeypatch.setattr(entries, "build", lambda c, g, *a: built.append(g) or real(c, g, *a))
     traces, real_trace = [], Session.trace
-    monkeypatch.setattr(Session, "trace", lambda self: traces.append(1) or real_trace(self))
+    monkeypatch.setattr(Session, "trace", lambda *args: traces.append(1) or real_trace(*args))
     warm, results = Warm(), []
     variants = [
         "optimizer.learning_rate=0.1",

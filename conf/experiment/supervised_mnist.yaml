@@ -1,0 +1,17 @@
+# @package _global_
+# LeCun et al.'s classic 300-100 perceptron for MNIST. Add data.path.
+defaults:
+  - override /task: supervised
+  - override /model: mlp
+  - override /optimizer: sgd
+  - _self_
+
+task:
+  loss: cross_entropy
+  metric: accuracy
+model:
+  widths: [300, 100]
+  dropout: 0.0
+trainer:
+  epochs: 20
+  batch_size: 64

@@ -1,0 +1,99 @@
+"""The networks of `keras.applications` as backbones, named like `keras_mobilenetv2`."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from muster.contracts import ConfigError, keras, tf
+from muster.models.blocks import IMAGENET_DEVIATION, IMAGENET_MEAN
+from muster.models.resnet import Pyramid
+from muster.registry import register
+
+# Written out, since listing the backbones must not load TensorFlow. A test holds it to Keras.
+_REGNETS = ("002", "004", "006", "008", "016", "032", "040", "064", "080", "120", "160", "320")
+_FAMILIES = {
+    "ConvNeXt": ("Tiny", "Small", "Base", "Large", "XLarge"),
+    "DenseNet": ("121", "169", "201"),
+    "EfficientNet": tuple(f"B{size}" for size in range(8)),
+    "EfficientNetV2": ("B0", "B1", "B2", "B3", "S", "M", "L"),
+    "Inception": ("V3", "ResNetV2"),
+    "MobileNet": ("", "V2", "V3Small", "V3Large"),
+    "NASNet": ("Mobile", "Large"),
+    "RegNetX": _REGNETS,
+    "RegNetY": _REGNETS,
+    "ResNet": ("50", "101", "152", "50V2", "101V2", "152V2"),
+    "ResNetRS": ("50", "101", "152", "200", "270", "350", "420"),
+    "VGG": ("16", "19"),
+    "Xception": ("",),
+}
+BY_NAME = {f"keras_{f}{size}".lower(): f + size for f, sizes in _FAMILIES.items() for size in sizes}
+
+
+def weights(
+    name: str, source: str, shape: Sequence[int], model: keras.Model
+) -> dict[str, np.ndarray]:
+    """The backbone's weights from Keras's own download or an .h5 file, by the model's names."""
+    if source != "imagenet" and not source.endswith(".h5"):
+        raise ConfigError(f"model.pretrained={source}: {name} takes `imagenet` or an .h5 file.")
+    try:
+        loaded = getattr(keras.applications, BY_NAME[name])(
+            include_top=False, weights=source, input_shape=(shape[0], shape[1], 3)
+        )
+    except Exception as error:  # Keras raises a bare Exception when a download fails.
+        raise ConfigError(f"model.pretrained={source}: Keras cannot load this: {error}") from None
+    # Some applications number their layers by a counter, so only the order is the same.
+    ours = model.get_layer("backbone/pixels").application
+    pairs = zip(ours().weights, loaded.get_weights(), strict=True)
+    return {variable.name.rpartition(":")[0]: value for variable, value in pairs}
+
+
+def _backbone(class_name: str) -> Callable[[tf.Tensor], Pyramid]:
+    def build(images: tf.Tensor) -> Pyramid:
+        application = getattr(keras.applications, class_name)
+        preprocess = importlib.import_module(application.__module__).preprocess_input
+
+        def as_it_expects(standardised: tf.Tensor) -> tf.Tensor:
+            return preprocess(standardised * IMAGENET_DEVIATION + IMAGENET_MEAN)
+
+        entry = keras.layers.Lambda(
+            tf.autograph.experimental.do_not_convert(as_it_expects),
+            name="backbone/pixels",
+            dtype="float32",
+        )
+        try:
+            with tf.name_scope("backbone"):
+                network = application(
+                    include_top=False,
+                    weights=None,
+                    input_tensor=entry(images),
+                    input_shape=(*images.shape[1:3], 3),
+                )
+        except ValueError as error:
+            raise ConfigError(f"model.backbone: {class_name} refuses this input: {error}") from None
+        entry.application = lambda: network  # in a function, or Keras would track it as a layer
+        return _pyramid(network, images.shape[1])
+
+    build.__name__ = build.__qualname__ = class_name
+    build.__doc__ = f"{class_name}, from keras.applications."
+    return build
+
+
+def _pyramid(network: keras.Model, height: int) -> Pyramid:
+    """The last activation or sum at each stride. Gates of size 1x1 are no feature maps."""
+    pyramid, top = {}, round(math.log2(height / network.output.shape[1]))
+    skipped = keras.layers.ZeroPadding2D | keras.layers.Cropping2D
+    for layer in network.layers:
+        output = layer.get_output_at(-1)
+        if not (isinstance(layer, skipped) or isinstance(output, list)) and output.shape.rank == 4:
+            level = round(math.log2(height / output.shape[1]))
+            if 0 < level < top and output.shape[1] > 1:
+                pyramid[level] = output
+    return pyramid | {top: network.output}
+
+
+for _name, _class_name in BY_NAME.items():
+    register.backbone(name=_name)(_backbone(_class_name))

@@ -1,0 +1,83 @@
+"""Crops, flips and RandAugment for one image, on the host."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageEnhance, ImageOps
+
+from muster.data import images
+
+_BILINEAR = Image.Resampling.BILINEAR
+_GREY = (128, 128, 128)
+_WIDEST = math.log(4 / 3)
+
+
+def cropped(
+    source: Any, size: tuple[int, ...], area: float, rng: np.random.Generator | None
+) -> Image.Image:
+    """A part of the image, scaled to `size`.
+
+    Args:
+        source: As `images.load` takes it.
+        size: Height and width.
+        area: The share of the largest fitting part that is taken from the centre, or with `rng`
+            the least share that is taken from anywhere, slightly stretched.
+        rng: For training.
+    """
+    whole, wanted = np.array(images.size_of(source)), np.array(size)
+    fit = (wanted / whole).max()
+    image = images.load(source, fit / math.sqrt(area))
+    if rng and area < 1:
+        stretch = math.exp(rng.uniform(-_WIDEST, _WIDEST) / 2)
+        part = wanted / fit * math.sqrt(rng.uniform(area, 1)) * np.array([stretch, 1 / stretch])
+    else:
+        part = wanted / fit * math.sqrt(area)
+    share = np.minimum(part / whole, 1)
+    start = (1 - share) * (rng.random(2) if rng else 0.5)
+    (top, left), (bottom, right) = np.minimum([start, start + share], 1) * image.size[::-1]
+    return image.resize((size[1], size[0]), _BILINEAR, (left, top, right, bottom))
+
+
+def rand_augment(
+    image: Image.Image, count: int, magnitude: float, rng: np.random.Generator
+) -> Image.Image:
+    """Applies `count` operations drawn at random, at a magnitude from 0 to 10."""
+    for name in rng.choice(list(OPERATIONS), count):
+        image = OPERATIONS[name](image, magnitude / 10 * rng.choice([-1, 1]))
+    return image
+
+
+def _affine(
+    image: Image.Image, xx: float = 0, xy: float = 0, yx: float = 0, yy: float = 0
+) -> Image.Image:
+    """Shears about the centre by `xy` and `yx`, and shifts by the shares `xx` and `yy`."""
+    width, height = image.size
+    matrix = (1, xy, xx * width - xy * height / 2, yx, 1, yy * height - yx * width / 2)
+    return image.transform(image.size, Image.Transform.AFFINE, matrix, _BILINEAR, fillcolor=_GREY)
+
+
+def _enhance(kind: Any) -> Callable[[Image.Image, float], Image.Image]:
+    return lambda image, level: kind(image).enhance(1 + 0.9 * level)
+
+
+# The fourteen of the RandAugment paper. Each takes a level from -1 to 1.
+OPERATIONS: dict[str, Callable[[Image.Image, float], Image.Image]] = {
+    "identity": lambda image, level: image,
+    "autocontrast": lambda image, level: ImageOps.autocontrast(image),
+    "equalize": lambda image, level: ImageOps.equalize(image),
+    "rotate": lambda image, level: image.rotate(30 * level, _BILINEAR, fillcolor=_GREY),
+    "solarize": lambda image, level: ImageOps.solarize(image, round(256 * (1 - abs(level)))),
+    "posterize": lambda image, level: ImageOps.posterize(image, 8 - round(4 * abs(level))),
+    "colour": _enhance(ImageEnhance.Color),
+    "contrast": _enhance(ImageEnhance.Contrast),
+    "brightness": _enhance(ImageEnhance.Brightness),
+    "sharpness": _enhance(ImageEnhance.Sharpness),
+    "shear_x": lambda image, level: _affine(image, xy=0.3 * level),
+    "shear_y": lambda image, level: _affine(image, yx=0.3 * level),
+    "shift_x": lambda image, level: _affine(image, xx=0.45 * level),
+    "shift_y": lambda image, level: _affine(image, yy=0.45 * level),
+}

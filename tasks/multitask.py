@@ -1,0 +1,102 @@
+"""Several tasks on shared variables, taking turns or all in each step."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from muster.contracts import ConfigError, TaskGroup, Trainer
+from muster.contracts.bounds import NonNegative, Pattern
+from muster.registry import register
+
+
+@register.task(
+    defaults={
+        "model": "per_task",
+        "data": "per_task",
+        "trainer": "interleaved",
+        "schedule": "cosine",
+        "schedule.warmup_steps": 30,
+        "trainer.steps": 800,
+        "trainer.batch_size": 16,
+        "trainer.clip_norm": 10.0,
+        "trainer.log_every": 50,
+    }
+)
+@dataclass(frozen=True, kw_only=True)
+class Multitask(TaskGroup):
+    """Several tasks at once. Each has its settings under `tasks.NAME`.
+
+    Args:
+        members: Their names. A member's task is the one of its name, unless `tasks.NAME.task`
+            says otherwise.
+        share: Regular expression for the variables that their models have in common.
+    """
+
+    members: tuple[str, ...] = ("detection", "classification")
+    share: Pattern | None = "^backbone/"
+
+    def __post_init__(self) -> None:
+        names = self.members
+        plain = all(re.fullmatch(r"[A-Za-z_][\w-]*", name, re.ASCII) for name in names)
+        if len(names) < 2 or len(set(names)) < len(names) or not plain:
+            raise ConfigError(
+                f"task.members={list(names)}: give two or more different, plain names."
+            )
+        if taken := {"loss", "backbone", "gradient_norm"} & set(names):
+            raise ConfigError(f"task.members: the name {min(taken)} is taken.")
+
+    def choices(self, task: str) -> Mapping[str, str]:
+        # Classification's own default model has no backbone that another task could use.
+        return {"model": "image_classifier"} if task == "classification" else {}
+
+
+def _per_task() -> Any:
+    """For task=multitask, whose members each choose their own."""
+    raise ConfigError("per_task is only for task=multitask.")
+
+
+register.model(name="per_task")(_per_task)
+register.data(name="per_task")(_per_task)
+
+
+@register.trainer
+@dataclass(frozen=True, kw_only=True)
+class Joint(Trainer):
+    """For task=multitask: a batch of each task, and one update on their weighted sum."""
+
+
+@register.trainer
+@dataclass(frozen=True, kw_only=True)
+class Interleaved(Trainer):
+    """For task=multitask: each step draws one task, and changes only its variables.
+
+    Args:
+        sampler: `proportional` draws by weight to the power `alpha`. `annealing` lowers that
+            power from 1 in the first epoch to 0.2 in the last. `uniform` takes no weights.
+        alpha: The power, for `proportional`.
+    """
+
+    sampler: Literal["proportional", "uniform", "annealing"] = "proportional"
+    alpha: NonNegative = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.alpha != 1 and self.sampler != "proportional":
+            raise ConfigError(
+                f"trainer.alpha={self.alpha}: this needs trainer.sampler=proportional."
+            )
+
+    def draw(
+        self, weights: Mapping[str, float], rng: np.random.Generator, epoch: int, epochs: int
+    ) -> Sequence[str]:
+        if self.sampler == "uniform" and len(set(weights.values())) > 1:
+            raise ConfigError("trainer.sampler=uniform would ignore the tasks' different weights.")
+        annealed = 1 - 0.8 * epoch / max(epochs - 1, 1)
+        power = {"proportional": self.alpha, "uniform": 0.0, "annealing": annealed}[self.sampler]
+        odds = np.array(list(weights.values())) ** power
+        return [list(weights)[rng.choice(len(odds), p=odds / odds.sum())]]
