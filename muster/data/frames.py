@@ -6,6 +6,7 @@ import hashlib
 import struct
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -98,10 +99,10 @@ class FolderReader:
 class _Converter:
     """Shows a stream's frames as a player would: with square pixels, and turned upright."""
 
-    def __init__(self, first: av.VideoFrame, pixel_aspect: object, side: int) -> None:
+    def __init__(self, first: av.VideoFrame, pixel_aspect: Fraction | None, side: int) -> None:
         from av.video.reformatter import VideoReformatter
 
-        width = first.width * float(pixel_aspect or 1)  # type: ignore[arg-type]
+        width = first.width * float(pixel_aspect or 1)
         self._size = _shrunk(first.height, width, side)
         self._reformatter = VideoReformatter()
         # The display matrix sends (x, y) to (ax + cy, bx + dy).

@@ -66,14 +66,14 @@ def read(video: Video, times: list[int]) -> np.ndarray:
 def cut(frames: np.ndarray, box: Box, shape: Size) -> np.ndarray:
     """The same window of each frame, resized."""
     size, method = shape[::-1], Image.Resampling.BILINEAR
-    return np.stack([Image.fromarray(frame).resize(size, method, box) for frame in frames])
+    return np.array([Image.fromarray(frame).resize(size, method, box) for frame in frames])
 
 
 def recoloured(clip: np.ndarray, strength: float, rng: np.random.Generator) -> np.ndarray:
     """With another contrast and brightness, the same in every frame."""
     contrast, brightness = rng.uniform(-strength, strength, 2)
     levels = (np.arange(256) - 128) * (1 + contrast) + 128 + 64 * brightness
-    return levels.round().clip(0, 255).astype(np.uint8).take(clip)
+    return np.asarray(levels.round().clip(0, 255).astype(np.uint8).take(clip))
 
 
 def _shares(count: int) -> list[float]:

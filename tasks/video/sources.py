@@ -64,6 +64,11 @@ def videos(
             f"({', '.join(video_data.SUFFIXES)})."
         )
     labels = labelled.read(tree, list(readers), table, trained)
+    if trained and (labels.kind == "multi") != (trained.facts.get("labels") == "multi"):
+        raise DataError(
+            f"data.path={path} has {labels.kind} labels, but the run was trained on "
+            f"{trained.facts.get('labels', 'single')} labels."
+        )
     index = video_data.index(tree, readers, labels, side, cache_mb * 2**20)
     spec = DataSpec(shape, labels.classes, facts={"labels": labels.kind})
     description = f"{path.name} ({labels.description})"

@@ -158,9 +158,8 @@ class Video(Task):
         # One read for all clips, since a video that is not cached is decoded by each.
         frames = clips.read(video, [number for clip in times for number in clip])
         boxes = clips.even_boxes(frames.shape[1:3], shape, self.eval_crops)
-        return np.stack([clips.cut(frames, box, shape) for box in boxes]).reshape(
-            -1, count, *shape, 3
-        )
+        crops = np.stack([clips.cut(frames, box, shape) for box in boxes])
+        return crops.reshape(-1, count, *shape, 3)
 
     def _merged(self, logits: tf.Tensor) -> tf.Tensor:
         """In logarithms, so that a probability that rounds to 0 or 1 keeps a finite loss."""
@@ -174,7 +173,7 @@ def _dense(label: Any, classes: int) -> np.ndarray:
     """One float for each class. Also checks the labels of a user's own source."""
     given = np.asarray(label)
     if given.shape == () and given.dtype.kind in "iu" and 0 <= given < classes:
-        return (np.arange(classes) == given).astype(np.float32)
+        return np.eye(1, classes, int(given), np.float32)[0]
     if given.shape == (classes,) and given.dtype.kind in "biuf" and (abs(given - 0.5) <= 0.5).all():
         return given.astype(np.float32)
     raise DataError(

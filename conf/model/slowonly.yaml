@@ -1,0 +1,10 @@
+# The slow pathway of SlowFast: no stride in time, and time mixed only in the last two stages.
+defaults:
+  - resnet3d
+  - _self_
+
+stem_kernel: 1
+stem_stride: 1
+pool_stride: 1
+kernels: [[1], [1], [3], [3]]
+gating: false
