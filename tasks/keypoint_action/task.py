@@ -43,7 +43,7 @@ _FOR_KEYPOINTS = ("normalise", "motion", "flip", "warp", "hide")
         "data": "keypoints",
         "schedule": "cosine",
         "schedule.warmup_steps": 50,
-        "trainer.steps": 3000,
+        "trainer.steps": 2500,
         "trainer.log_every": 100,
     }
 )
