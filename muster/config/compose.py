@@ -159,7 +159,7 @@ class Composer:
         lines = overrides.for_hydra(given)
         named = {override.key_or_group for override in given}
         if self._recorded:
-            kept = [group for group in entries.RUN_GROUPS if group not in named]
+            kept = [group for group in entries.RUN_GROUPS if group in self._recorded.keys() - named]
             lines = [f"{g}={entries.find(g, self._recorded[g]['name']).name}" for g in kept] + lines
         with explained(self):
             config = self.hydra.config_loader.load_configuration(self.name, lines, mode)

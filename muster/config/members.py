@@ -65,7 +65,7 @@ def expand(
     for name, theirs in own.items():
         before = (recorded or {}).get("tasks", {}).get(name)
         try:
-            sections[name] = _member(group, name, theirs, before and {**config, **before}, compose)
+            sections[name] = _member(group, name, theirs, before, compose)
         except ConfigError as error:
             raise ConfigError(f"in tasks.{name}: {error}") from None
     return config | {"tasks": sections}
@@ -107,7 +107,7 @@ def _member(
         task = chosen.setdefault("task", f"task={name}").partition("=")[2]
         chosen = {k: f"{k}={v}" for k, v in group.choices(task).items()} | chosen
     else:
-        recorded = {k: v for k, v in recorded.items() if k not in (*MEMBER_KEYS, "tasks")}
+        recorded = {key: recorded[key] for key in MEMBER_GROUPS}
     composed = compose([*chosen.values(), *settings], recorded)
     if "tasks" in composed:
         raise ConfigError("a group of tasks cannot be a member of another.")

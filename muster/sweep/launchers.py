@@ -107,7 +107,7 @@ class Launched:
 def _for_jobs(hydra: DictConfig, folder: Place) -> DictConfig:
     """Hydra's own config, set so that Hydra neither logs nor writes beside the runs."""
     config = copy.deepcopy(hydra)
-    with flag_override(config, ["struct", "readonly"], False):
+    with flag_override(config.hydra, ["struct", "readonly"], False):
         config.hydra.sweep.dir = folder.path.replace("${", "\\${")
         config.hydra.sweep.subdir = "."
         config.hydra.output_subdir = None

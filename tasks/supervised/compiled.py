@@ -10,37 +10,50 @@ import numpy as np
 from muster.contracts import ConfigError, DataSpec, Examples, HostMetric, keras, tf
 
 
-def has_loss(model: keras.Model) -> bool:
-    return bool(getattr(model, "compiled_loss", None) and model.compiled_loss._user_losses)
+class CompiledLosses:
+    """A model's compiled loss, with one value per example in place of Keras's mean."""
+
+    def __init__(self, model: keras.Model, output_names: Any, outputs: Any) -> None:
+        from tf_keras.src.engine.compile_utils import LossesContainer
+
+        given = model.compiled_loss
+        self._box = LossesContainer(given._user_losses, given._user_loss_weights, output_names)
+        self._box.build(outputs)
+        for loss in filter(None, self._box._losses):
+            if loss.reduction == keras.losses.Reduction.SUM:
+                raise ConfigError(f"The compiled loss {loss.name} is a sum. Muster takes means.")
+
+    @staticmethod
+    def found_in(model: keras.Model) -> bool:
+        return bool(getattr(model, "compiled_loss", None) and model.compiled_loss._user_losses)
+
+    def __call__(self, labels: Any, outputs: Any, weights: Any) -> Iterator[tuple[str, Any, Any]]:
+        """For each output with a loss: a name, the weighted values, and the sample weights."""
+        box, flat = self._box, tf.nest.flatten(outputs)
+        labels, weights = (
+            tf.nest.flatten(box._conform_to_outputs(outputs, p)) for p in (labels, weights)
+        )
+        for name, loss, factor, wanted, output, weight in zip(
+            box._output_names, box._losses, box._loss_weights, labels, flat, weights, strict=True
+        ):
+            if loss is not None and wanted is not None:
+                values = unreduced(loss, wanted, output) * (1.0 if factor is None else factor)
+                if (mask := getattr(output, "_keras_mask", None)) is not None:
+                    values = _over_the_unmasked(values, tf.cast(mask, tf.float32))
+                yield (name if len(flat) > 1 else "compiled"), values, weight
 
 
-def losses(
-    model: keras.Model, output_names: Any, labels: Any, outputs: Any, weights: Any
-) -> Iterator[tuple[str, Any, Any]]:
-    """For each output with a compiled loss: a name, the weighted values, and the sample weights."""
-    from tf_keras.src.engine import compile_utils
+def unreduced(loss: keras.losses.Loss, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    """A Keras loss before its mean, with labels brought to the outputs' type and rank."""
+    from tf_keras.src.engine.compile_utils import match_dtype_and_rank
 
-    given = model.compiled_loss
-    box = compile_utils.LossesContainer(given._user_losses, given._user_loss_weights, output_names)
-    box._create_metrics = lambda: None  # They would be variables, and the engine keeps the means.
-    labels, weights = (box._conform_to_outputs(outputs, part) for part in (labels, weights))
-    box.build(outputs)
-    flat = tf.nest.flatten(outputs)
-    labels, weights = (
-        tf.nest.flatten(box._maybe_broadcast_to_outputs(outputs, p)) for p in (labels, weights)
-    )
-    for name, loss, factor, wanted, output, weight in zip(
-        box._output_names, box._losses, box._loss_weights, labels, flat, weights, strict=True
-    ):
-        if loss is None or wanted is None:
-            continue
-        if loss.reduction == keras.losses.Reduction.SUM:
-            raise ConfigError(
-                f"The compiled loss {loss.name} sums over the batch. Muster takes means."
-            )
-        wanted, output, _ = compile_utils.match_dtype_and_rank(wanted, output, None)
-        values = loss.call(wanted, output) * (1.0 if factor is None else factor)
-        yield (name if len(flat) > 1 else "compiled"), values, weight
+    return loss.call(*match_dtype_and_rank(labels, outputs, None)[:2])
+
+
+def _over_the_unmasked(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """Scaled so that an example's mean is that of its unmasked steps."""
+    share = tf.reduce_mean(mask, axis=list(range(1, mask.shape.rank)), keepdims=True)
+    return values * tf.math.divide_no_nan(mask, share)
 
 
 class KerasMetrics(HostMetric):

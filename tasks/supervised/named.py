@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from muster.contracts import ConfigError, keras, tf
 from muster.contracts.errors import suggest
 from muster.registry import entries, register
+from muster.tasks.supervised.compiled import unreduced
 
 
 @register.loss
@@ -23,7 +25,7 @@ def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 @register.loss
 def l1(labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
     """The mean absolute error. The squared one is Keras's `mse`."""
-    return keras.losses.MeanAbsoluteError().call(labels, outputs)
+    return unreduced(keras.losses.MeanAbsoluteError(), labels, outputs)
 
 
 def loss(name: str) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
@@ -33,8 +35,8 @@ def loss(name: str) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
         found = found()
     elif name not in entries.of_kind("loss"):
         found = _wrapped(found)
-    function: Callable[..., Any] = found.call if isinstance(found, keras.losses.Loss) else found
-    return function
+    function: Callable[..., Any] = found
+    return functools.partial(unreduced, found) if isinstance(found, keras.losses.Loss) else function
 
 
 def metric(name: str) -> Any:
@@ -47,7 +49,6 @@ def metric(name: str) -> Any:
 
 
 def _wrapped(function: Callable[..., Any]) -> Any:
-    """With Keras's rule for labels that lack the outputs' last axis of size 1."""
     from tf_keras.src.losses import LossFunctionWrapper
 
     return LossFunctionWrapper(function)

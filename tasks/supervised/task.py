@@ -37,14 +37,12 @@ class _Known:
     """
 
     model: keras.Model
+    compiled: compiled.CompiledLosses | None
     losses: Mapping[str, Any]
     metrics: Sequence[str]
     adds: bool
     two_heads: bool
-
-    @property
-    def output_names(self) -> Any:
-        return None if self.two_heads else self.model.output_names
+    output_names: Any
 
 
 @register.task(
@@ -78,7 +76,7 @@ class Supervised(Task):
                 "losses to add_loss or supplied_losses, or register a trainer."
             )
         outputs = model(_parts(sample)[0], training=False)
-        adds, is_compiled = _adds_losses(model), compiled.has_loss(model)
+        adds, is_compiled = _adds_losses(model), compiled.CompiledLosses.found_in(model)
         if is_compiled and type(model.optimizer).__name__ != "RMSprop":  # Keras's default
             log.warning("The compiled optimizer is not used. Choose one with optimizer=NAME.")
         supplies = is_compiled or hasattr(model, "supplied_losses") or adds
@@ -96,7 +94,9 @@ class Supervised(Task):
         if not two_heads and self.auxiliary_weight != type(self).auxiliary_weight:
             raise ConfigError("task.auxiliary_weight: the model has no output named `auxiliary`.")
         functions = {name: named.loss(name) for name in losses}
-        return self.knowing(_Known(model, functions, metrics, adds, two_heads))
+        names = None if two_heads else model.output_names
+        own = compiled.CompiledLosses(model, names, _heads(outputs)[0]) if is_compiled else None
+        return self.knowing(_Known(model, own, functions, metrics, adds, two_heads, names))
 
     def forward(self, model: keras.Model, batch: Batch, *, training: bool) -> Any:
         features = _parts(batch)[0]
@@ -157,11 +157,8 @@ class Supervised(Task):
 
     def _of_head(self, labels: Any, outputs: Any, weights: Any) -> dict[str, tf.Tensor]:
         found = {}
-        if compiled.has_loss(self.known.model):
-            names = self.known.output_names
-            for name, values, own in compiled.losses(
-                self.known.model, names, labels, outputs, weights
-            ):
+        if self.known.compiled:
+            for name, values, own in self.known.compiled(labels, outputs, weights):
                 found[name] = _per_example(values, own, tf.reduce_mean)
         if self.known.losses and (tf.nest.is_nested(labels) or tf.nest.is_nested(outputs)):
             raise ConfigError(
