@@ -21,7 +21,8 @@ class RunSettings:
         sweep_dir: The same for a sweep, whose default is under `sweeps/`.
         precision: Type of the computation; variables stay float32. `mixed` picks the
             device's fast type.
-        deterministic: Use only ops that repeat bit for bit. `auto` does on the CPU.
+        deterministic: Use only ops that repeat bit for bit. `auto` does on the CPU,
+            unless XLA compiles the step.
         threads: CPU threads for each op. `auto` is one for each available core.
         mlflow: Mirror the run to MLflow, where MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME
             say. Needs the `mlflow` extra.

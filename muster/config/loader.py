@@ -67,12 +67,29 @@ class Loader(ConfigLoaderImpl):
         if "search" not in config:  # The user's own primary config need not name one.
             OmegaConf.update(config, "search.name", "grid", force_add=True)
         typed = [line.partition("=")[0].lstrip("+") for line in overrides]
+        if outranked := _outranked_choices(config, typed):
+            return self.load_configuration(
+                config_name, [*outranked, *overrides], run_mode, from_shell
+            )
         missing = keys.missing_values(job_of(config, resolve=False), typed, self._recorded)
         with open_dict(config):
             for key, value in missing.items():
                 group, _, name = key.rpartition(".")
                 (config[group] if group else config)[name] = value
         return config
+
+
+def _outranked_choices(config: DictConfig, typed: list[str]) -> list[str]:
+    """Hydra lets the task's choice for a group beat a model's. The more specific should win."""
+    chosen = keys.chosen(job_of(config, resolve=False))
+    task, picked = chosen.pop("task"), config.hydra.runtime.choices
+    return [
+        f"{group}={name}"
+        for entry in chosen.values()
+        for group, name in entry.defaults.items()
+        if group in GROUPS and group not in typed
+        if name != picked.get(group) == task.defaults.get(group)
+    ]
 
 
 def job_of(config: DictConfig, *, resolve: bool) -> keys.Config:

@@ -62,6 +62,9 @@ class TrainBatches:
         if isinstance(examples, Mixture):
             self._tables = list(examples.members.values())
             self._counts = list(examples.counts(batch_size).values())
+        # Each table's slots are spread over the batch, so that every replica gets some.
+        slots = [(table, i) for table, count in enumerate(self._counts) for i in range(count)]
+        self._slots = sorted(slots, key=lambda slot: (slot[1] + 0.5) / self._counts[slot[0]])
         self._order = lru_cache(4 * len(self._tables))(self._permutation)
 
     def _permutation(self, epoch: int, table: int = 0) -> np.ndarray:
@@ -72,10 +75,8 @@ class TrainBatches:
 
     def _index(self, position: int) -> int:
         """The example at a position of the stream. Each table runs through epochs of its own."""
-        batch, slot = divmod(position, self._shape[1])
-        table = 0
-        while slot >= self._counts[table]:
-            slot, table = slot - self._counts[table], table + 1
+        batch, place = divmod(position, self._shape[1])
+        table, slot = self._slots[place]
         epoch, offset = divmod(batch * self._counts[table] + slot, len(self._tables[table]))
         return int(self._order(epoch, table)[offset])
 

@@ -43,7 +43,7 @@ def entered(config: Mapping[str, Any], trainer: Trainer) -> Iterator[Runtime]:
     policy = keras.mixed_precision.global_policy()
     mixed = "" if runtime.precision == "float32" else "mixed_"
     keras.mixed_precision.set_global_policy(mixed + runtime.precision)
-    was_deterministic = _set_determinism(runtime.deterministic)
+    was_deterministic = _set_determinism(runtime.deterministic, runtime.devices.kind == "CPU")
     try:
         yield runtime
     finally:
@@ -51,7 +51,7 @@ def entered(config: Mapping[str, Any], trainer: Trainer) -> Iterator[Runtime]:
         _set_determinism(was_deterministic)
 
 
-def _set_determinism(on: bool) -> bool:
+def _set_determinism(on: bool, on_cpu: bool = False) -> bool:
     """Returns the earlier setting."""
     from tensorflow.python.framework import config  # The public API can only switch it on.
 
@@ -59,7 +59,7 @@ def _set_determinism(on: bool) -> bool:
     (config.enable_op_determinism if on else config.disable_op_determinism)()
     # That pass merges chains of additions into AddN, whose kernel starts from whichever input
     # no other op still holds. So the order of the sum, and its last bit, depend on timing.
-    tf.config.optimizer.set_experimental_options({"arithmetic_optimization": not on})
+    tf.config.optimizer.set_experimental_options({"arithmetic_optimization": not (on or on_cpu)})
     return earlier
 
 
@@ -91,13 +91,16 @@ def _resolve(config: Mapping[str, Any], trainer: Trainer) -> Runtime:
             f"trainer.loss_scale={trainer.loss_scale}: precision=mixed is {precision} here, and "
             "only float16 scales the loss."
         )
-    deterministic = config["deterministic"]
+    deterministic, xla = config["deterministic"], _uses_xla(trainer, devices)
+    if deterministic == "auto":
+        # Under XLA the switch would only refuse max pooling, for the sake of GPUs.
+        deterministic = devices.kind == "CPU" and not xla
     return Runtime(
         devices,
         threads,
         precision,
-        deterministic=devices.kind == "CPU" if deterministic == "auto" else deterministic,
-        xla=_uses_xla(trainer, devices),
+        deterministic,
+        xla,
         eager=trainer.eager,
     )
 

@@ -69,7 +69,9 @@ class Session:
     def step(self, batches: Mapping[str, Arrays], number: int, rate: float) -> dict[str, float]:
         """Makes one update, and returns its losses and other figures."""
         self._averaged = None
-        figures, measures = self._step(self._feeds(batches, number), tf.constant(rate, tf.float32))
+        with tracing.explaining_refusals():
+            feeds = self._feeds(batches, number)
+            figures, measures = self._step(feeds, tf.constant(rate, tf.float32))
         for name, pair in measures.items():
             self._metrics[name].update(tf.nest.map_structure(np.asarray, pair))
         return {name: float(value) for name, value in figures.items()}

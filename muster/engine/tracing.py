@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from muster.contracts import Batch, ConfigError, Losses, Task, keras, tf
@@ -97,3 +98,18 @@ def check_rows(measures: Any, batch: Batch) -> None:
                 "Everything that the task's `postprocess` returns must be a tensor with the batch "
                 f"axis ({rows[0]}) first, but one is {getattr(tensor, 'shape', tensor)}."
             )
+
+
+@contextmanager
+def explaining_refusals() -> Iterator[None]:
+    """Names the setting under which TensorFlow has refused an op, as it does at the first step."""
+    try:
+        yield
+    except (tf.errors.UnimplementedError, tf.errors.InvalidArgumentError) as error:
+        for sign, advice in (
+            ("determinis", "deterministic=false"),
+            ("unsupported op", "trainer.xla=false"),
+        ):
+            if line := next((x for x in error.message.splitlines() if sign in x.lower()), None):
+                raise ConfigError(f"{line.strip()}\n  For this model, set {advice}.") from None
+        raise

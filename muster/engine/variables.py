@@ -59,7 +59,7 @@ def write(variables: Mapping[str, tf.Variable], values: Mapping[str, np.ndarray]
     if misfits:
         raise DataError(
             f"The checkpoint does not fit: it lacks, or has another shape for, {some(misfits)}. "
-            "Has the code of a component changed?"
+            "A setting or a component's code has changed the model."
         )
     for name, variable in variables.items():
         for copy in _copies(variable):

@@ -159,3 +159,9 @@ def test_plugins_by_file_module_and_entry_point():
     status, output = finish(launch("list", "schedule", *flags, env={"PYTHONPATH": "site"}))
     assert status == 0, output
     assert set(files.values()) <= set(output.split())
+
+
+def test_a_models_choice_beats_the_tasks_and_loses_to_the_command_line():
+    register.model(name="picky", defaults={"schedule": "stepwise"})(lambda spec: None)
+    assert Composer().compose(["model=picky"]).choices["schedule"] == "stepwise"
+    assert Composer().compose(["model=picky", "schedule=cosine"]).choices["schedule"] == "cosine"

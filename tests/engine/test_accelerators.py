@@ -180,3 +180,8 @@ def test_gpus_grow_on_demand_and_are_counted(monkeypatch):
     assert built == [["/GPU:0", "/GPU:1"]]
     with pytest.raises(muster.ConfigError, match="only 2 GPU"):
         register.lookup("strategy", "mirrored")(replicas=3)
+
+
+def test_an_op_that_tensorflow_refuses_names_the_setting():
+    with pytest.raises(muster.ConfigError, match=r"(?s)MaxPool.*set deterministic=false"):
+        muster.train(*SMALLER["classification"], "trainer.xla=true", "deterministic=true")
