@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import cache
 from typing import Annotated, Literal
 
 from annotated_types import MinLen
@@ -19,8 +20,8 @@ Kernels = Annotated[Sequence[PositiveInt], MinLen(1)]
 
 _BLOCKS = {26: (2, 2, 2, 2), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 
-# Most changes between frames are a small part of a pixel's range.
-_CHANGE_GAIN = 4.0
+# Grey levels by which a pixel changes when something moves, well above a codec's noise.
+_CLEAR_CHANGE = 16.0
 
 
 @register.model
@@ -42,11 +43,9 @@ def video_convnet(
         dropout: Share of the pooled features that training drops.
     """
     clips = _input(spec, "video_convnet")
-    x = standardised(clips)
-    if inputs != "frames":
-        if spec.input_shape[0] < 2:
-            raise ConfigError(f"model.inputs={inputs} needs two or more frames in data.frames.")
-        x = _with_changes(x, keep_frames=inputs == "both")
+    if inputs != "frames" and spec.input_shape[0] < 2:
+        raise ConfigError(f"model.inputs={inputs} needs two or more frames in data.frames.")
+    x = standardised(clips) if inputs == "frames" else _changes(clips, inputs == "both")
     for number, width in enumerate(channels, 1):
         time, space = (2 if number in (3, 4) else 1), (2 if number <= 4 else 1)
         kernel = (1, 5, 5) if number == 1 else (3, 3, 3)
@@ -82,8 +81,13 @@ def resnet3d(
     """
     clips = _input(spec, "resnet3d")
     x = _conv_norm(standardised(clips), width, (stem_kernel, 7, 7), (stem_stride, 2, 2), "stem")
-    window = (3 if pool_stride > 1 else 1, 3, 3)
-    x = keras.layers.MaxPool3D(window, (pool_stride, 2, 2), "same", name="backbone/maxpool")(x)
+    x = keras.layers.MaxPool3D(
+        (3 if pool_stride > 1 else 1, 3, 3),
+        (pool_stride, 2, 2),
+        padding="same",
+        dtype="float32" if x.dtype == tf.float16 else None,  # The CPU has no float16 kernel.
+        name="backbone/maxpool",
+    )(x)
     for stage, (blocks, spans) in enumerate(zip(_BLOCKS[depth], kernels, strict=True)):
         if len(spans) > blocks:
             raise ConfigError(
@@ -103,14 +107,16 @@ def _input(spec: DataSpec, model: str) -> tf.Tensor:
     return keras.Input((None, None, None, 3), name="clips")
 
 
-def _with_changes(frames: tf.Tensor, *, keep_frames: bool) -> tf.Tensor:
+def _changes(clips: tf.Tensor, keep_frames: bool) -> tf.Tensor:
+    """Taken on the raw pixels, whose differences are exact in 16 bits too."""
+
     def changes(x: tf.Tensor) -> tf.Tensor:
         # Saturating, so that a moving limb looks alike whatever its contrast with the ground.
-        change = tf.tanh(_CHANGE_GAIN * (x[:, 1:] - x[:, :-1]))
-        return tf.concat([change, x[:, 1:] / _CHANGE_GAIN], axis=-1) if keep_frames else change
+        change = tf.tanh((x[:, 1:] - x[:, :-1]) / _CLEAR_CHANGE)
+        return tf.concat([change, x[:, 1:] / 255 - 0.5], axis=-1) if keep_frames else change
 
     plain = tf.autograph.experimental.do_not_convert(changes)
-    return keras.layers.Lambda(plain, name="changes")(frames)
+    return keras.layers.Lambda(plain, name="changes")(clips)
 
 
 def _bottleneck(
@@ -133,7 +139,7 @@ def _bottleneck(
 def _conv_norm(
     x: tf.Tensor, channels: int, kernel: Extent, strides: Extent, name: str, relu: bool = True
 ) -> tf.Tensor:
-    x = keras.layers.Conv3D(
+    x = _conv3d()(
         channels,
         kernel,
         strides,
@@ -144,6 +150,21 @@ def _conv_norm(
     )(x)
     x = batch_norm(f"backbone/{name}.bn")(x)
     return keras.layers.ReLU(name=f"backbone/{name}.act")(x) if relu else x
+
+
+@cache
+def _conv3d() -> type:
+    class Conv3D(keras.layers.Conv3D):  # type: ignore[misc]
+        """In bfloat16, oneDNN gives a wrong gradient to a kernel that is larger than its input."""
+
+        def convolution_op(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+            extents = zip(inputs.shape[1:4], self.kernel_size, strict=True)
+            if inputs.dtype != tf.bfloat16 or all(n is None or n >= k for n, k in extents):
+                return super().convolution_op(inputs, kernel)
+            wide = tf.cast(inputs, tf.float32), tf.cast(tf.convert_to_tensor(kernel), tf.float32)
+            return tf.cast(super().convolution_op(*wide), tf.bfloat16)
+
+    return Conv3D
 
 
 def _dense(units: int, name: str, activation: str | None = None) -> keras.layers.Layer:

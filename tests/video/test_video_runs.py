@@ -58,20 +58,30 @@ def test_multi_label_runs_are_scored_alike_on_replicas(capsys):
 
 
 def test_16_bit_gradients_follow_float32():
-    def norm(precision):
-        settings = ["model.inputs=both", "trainer.clip_norm=100", "trainer.log_every=1"]
-        run = muster.train(*SAMPLE, *settings, f"precision={precision}")
-        return rows(run, "train")[0]["gradient_norm"]
+    """With two frames of changes, fewer than a kernel spans."""
 
-    full = norm("float32")
-    for half in map(norm, ("float16", "bfloat16")):
+    def norms(precision):
+        model = ["model.inputs=both", "model.channels=[32,32]", "model.dropout=0", "data.frames=3"]
+        logged = ["trainer.log_gradients=true", "trainer.log_every=1"]
+        first = rows(muster.train(*SAMPLE, *model, *logged, f"precision={precision}"), "train")[0]
+        return {name: norm for name, norm in first.items() if name.endswith("/kernel")}
+
+    full = norms("float32")
+    assert len(full) == 3
+    for half in map(norms, ("float16", "bfloat16")):
         assert half != full
-        assert half == pytest.approx(full, rel=0.1)
+        assert half == pytest.approx(full, rel=0.05)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings", [["trainer.xla=true"], REPLICAS, ["precision=float16"], ["precision=bfloat16"]]
+    "settings",
+    [
+        ["trainer.xla=true"],
+        REPLICAS,
+        ["precision=float16", "trainer.steps=16"],  # The loss scale skips the first ones.
+        ["precision=bfloat16"],
+    ],
 )
 def test_the_resnet_trains(settings):
     others = [word for word in SAMPLE if not word.startswith("model.")]
