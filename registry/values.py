@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import NoneType, UnionType
@@ -23,6 +24,7 @@ _SCALARS = {
     Path: "a path",
     NoneType: "null",
 }
+_NUMBER = re.compile(r"-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _LIMITS = {
     "gt": (operator.gt, "above"),
     "ge": (operator.ge, "at least"),
@@ -134,6 +136,9 @@ def _parse(hint: Any, value: Any, external: bool) -> Any:
     elif hint is Path:
         if isinstance(value, str | Path) and str(value):
             return _existing(value) if external else Path(value)
+    elif hint in (int, float) and isinstance(value, str) and _NUMBER.fullmatch(value):
+        # as from ${oc.env:NAME}, or quoted in YAML
+        return _parse(hint, int(value) if value.isdigit() else float(value), external)
     elif hint is float:
         if type(value) in (int, float) and math.isfinite(value):
             return float(value)

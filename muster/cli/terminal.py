@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import shlex
+import sys
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -204,4 +205,5 @@ _CONTROLS = {
 
 def _harmless(text: str) -> str:
     """A class or file name must not be able to steer the terminal, or fail to print."""
-    return text.translate(_CONTROLS).encode(errors="backslashreplace").decode()
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.translate(_CONTROLS).encode(encoding, "backslashreplace").decode(encoding)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from muster.config import loader, members, overrides
 from muster.config.validate import validate
@@ -31,6 +32,8 @@ from muster.registry import entries, keys, values
 from muster.runs.folder import RunFolder
 
 BUILT_IN = Path(__file__).parents[1] / "conf"
+
+_GLOBAL = re.compile(r"\s*#\s*@package\s+_global_")
 
 # Muster makes the run's folder and log itself, so these parts of Hydra's config have no effect.
 _UNUSED_HYDRA = {
@@ -175,6 +178,9 @@ class Composer:
                     f"{line}: there is no {key} {name!r}.{suggest(name, options, f'{key}=')}\n"
                     f"  Choices: {', '.join(options) or 'none'}"
                 )
+            recipe = self.presets(key).get(name) if key == "experiment" else None
+            if recipe and not _GLOBAL.match(recipe.read_text("utf-8-sig", "replace")):
+                raise ConfigError(f"{recipe}: a recipe must begin with `# @package _global_`.")
         group = key.removesuffix(".name")
         if group != key and group in entries.GROUPS:
             raise ConfigError(f"{line}: choose an entry with {group}=NAME.")
@@ -263,6 +269,8 @@ def explained(composer: Composer) -> Iterator[None]:
             f"{str(error).splitlines()[0]}.{suggest(name, options)}\n"
             f"  Choices: {', '.join(options) or 'none'}"
         ) from None
+    except MissingMandatoryValue as error:
+        raise ConfigError(f"{error.full_key} is required.") from None
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     except UnicodeDecodeError as error:

@@ -20,7 +20,7 @@ import psutil
 from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
-from omegaconf import DictConfig, OmegaConf, flag_override
+from omegaconf import DictConfig, OmegaConf
 
 from muster.registry import entries, plugins
 from muster.runs import lock
@@ -99,20 +99,20 @@ class Launched:
             for outcome in launcher.launch(jobs, initial_job_idx=numbers[0]):
                 _ = outcome.return_value  # raises what the job raised
         except Exception as error:
-            self._failure = (
-                f"The launcher failed: {type(error).__name__}: {str(error).strip()[:500]}"
-            )
+            reason = str(error).strip().partition("\n")[0]
+            self._failure = f"The launcher failed: {reason} Its logs are in {self._folder}."
 
 
 def _for_jobs(hydra: DictConfig, folder: Place) -> DictConfig:
     """Hydra's own config, set so that Hydra neither logs nor writes beside the runs."""
     config = copy.deepcopy(hydra)
-    with flag_override(config.hydra, ["struct", "readonly"], False):
-        config.hydra.sweep.dir = folder.path.replace("${", "\\${")
-        config.hydra.sweep.subdir = "."
-        config.hydra.output_subdir = None
-        for name in ("hydra_logging", "job_logging"):
-            config.hydra[name] = {"version": 1, "root": None, "disable_existing_loggers": False}
+    OmegaConf.set_readonly(config.hydra, False)
+    OmegaConf.set_struct(config, False)
+    config.hydra.sweep.dir = folder.path.replace("${", "\\${")
+    config.hydra.sweep.subdir = "."
+    config.hydra.output_subdir = None
+    for name in ("hydra_logging", "job_logging"):
+        config.hydra[name] = {"version": 1, "root": None, "disable_existing_loggers": False}
     return config
 
 

@@ -209,3 +209,16 @@ def test_tab_completion(typed, offered, capsys, monkeypatch):
     monkeypatch.setenv("COMP_LINE", f"muster {typed}")
     assert command("-sc", "query=bash") == 0
     assert offered in capsys.readouterr().out.split()
+
+
+def test_numbers_may_come_as_text(monkeypatch):
+    monkeypatch.setenv("STEPS", "1500")
+    config = compose("trainer.steps=${oc.env:STEPS}", "optimizer.learning_rate='1e-2'")
+    assert (config["trainer"]["steps"], config["optimizer"]["learning_rate"]) == (1500, 0.01)
+
+
+def test_a_name_that_the_terminal_cannot_encode_still_prints():
+    write("mine/model/x.yaml", "# \u732b\ndefaults: [retinanet]")
+    argv = [sys.executable, ROOT / "run.py", "list", "model", "--config-dir", "mine"]
+    done = subprocess.run(argv, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, b"\\u732b" in done.stdout) == (0, True)
