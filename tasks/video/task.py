@@ -27,11 +27,11 @@ from muster.contracts.bounds import Decay, PositiveInt
 from muster.data.videos import Video as Footage
 from muster.registry import register
 from muster.tasks.labels import losses, metrics
-from muster.tasks.video import clips, pictures
+from muster.tasks.video import clips, pictures, roc
 
 Share = Annotated[float, Gt(0), Le(1)]
 
-_MULTI_SCORES = ("pr_auc", "roc_auc", "recall_at_precision_95")
+_MULTI_SCORES = ("mean_pr_auc", "pr_auc", "mean_roc_auc", "recall_at_precision_95")
 
 
 @register.task(
@@ -126,11 +126,7 @@ class Video(Task):
             return metrics.single_label(training=training)
         if training:
             return {}
-        return {
-            "pr_auc": keras.metrics.AUC(curve="PR", multi_label=True),
-            "roc_auc": keras.metrics.AUC(curve="ROC", multi_label=True),
-            "recall_at_precision_95": keras.metrics.RecallAtPrecision(0.95),
-        }
+        return {"pr": metrics.PrecisionRecall(), "roc": roc.RocAndRecall()}
 
     def postprocess(
         self, model: keras.Model, batch: Batch, outputs: tf.Tensor

@@ -8,7 +8,6 @@ from official.vision.tasks.video_classification import VideoClassificationTask
 
 from muster import DataSpec, keras, tf
 from muster.config.compose import Composer
-from muster.engine.metrics import MetricSet
 from muster.registry import entries
 from muster.tasks.video.task import Video
 
@@ -30,6 +29,16 @@ def ours(multi, **settings):
     task = Video(**settings)
     facts = {"labels": "multi" if multi else "single"}
     return task, task.survey(DataSpec((1, 1, 1, 3), range(CLASSES), facts=facts), {})
+
+
+def figures(task, spec, labels, probabilities):
+    found = {}
+    for metric in task.metrics(training=False).values():
+        metric.reset(spec, [])
+        for rows in np.array_split(np.arange(len(labels)), 2):
+            metric.update(labels[rows], probabilities[rows])
+        found |= metric.result()
+    return found
 
 
 def echo(clips, training):
@@ -60,20 +69,18 @@ def test_probabilities_losses_and_metrics(multi, views, smoothing):
     values = task.losses(batch, outputs)["class"].numpy()
     np.testing.assert_allclose(values if multi else values.mean(), loss, rtol=1e-4)
 
-    measured = MetricSet(task.metrics(training=False), spec, [])
-    for rows in np.array_split(np.arange(VIDEOS), 2):
-        measured.update((truth[rows], probabilities[rows]))
+    measured = figures(task, spec, truth, probabilities)
     theirs = {metric.name: metric for metric in reference.build_metrics(training=False)}
     single = {"accuracy": "accuracy", "top5_accuracy": "top_5_accuracy"}
     many = {
-        "pr_auc": "PR-AUC",
-        "roc_auc": "ROC-AUC",
+        "mean_pr_auc": "PR-AUC",
+        "mean_roc_auc": "ROC-AUC",
         "recall_at_precision_95": "RecallAtPrecision95",
     }
     for name, twin in (many if multi else single).items():
         figure = float(theirs[twin](labels, expected))
         assert figure > 0.1
-        assert measured.result()[name] == pytest.approx(figure, abs=1e-6)
+        assert measured[name] == pytest.approx(figure, abs=1e-6)
 
 
 @pytest.mark.parametrize(("multi", "expected"), [(False, 400), (True, 400 / CLASSES)])
@@ -85,6 +92,14 @@ def test_a_confident_mistake_keeps_its_loss_and_gradient(multi, expected):
         loss = task.losses(batch, task.forward(echo, batch, training=False))["class"]
     assert loss.numpy()[0] == pytest.approx(expected)
     assert (tape.gradient(loss, logits).numpy()[0, :, 1] < -0.01).all()
+
+
+def test_a_class_that_never_or_always_occurs_does_not_lower_the_mean_area():
+    task, spec = ours(multi=True)
+    labels = np.zeros((4, CLASSES), np.float32)
+    labels[:2, 0] = labels[:, 1] = 1
+    probabilities = np.tile(np.float32([[0.9], [0.3], [0.6], [0.1]]), CLASSES)
+    assert figures(task, spec, labels, probabilities)["mean_roc_auc"] == pytest.approx(3 / 4)
 
 
 def built(name, shape):

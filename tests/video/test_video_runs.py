@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from made_videos import SMALL, ramp, write_set, write_video
-from support import assert_close, command, read_json, rows, shared_data, weights
+from support import command, read_json, rows, shared_data, weights
 
 import muster
 from muster import keras, register
@@ -51,10 +51,10 @@ def test_a_run_on_files_resumes_without_its_cache_and_scores_other_data(capsys):
 def test_multi_label_runs_are_scored_alike_on_replicas(capsys):
     views = ["task.eval_clips=2", "task.eval_crops=2"]
     run = muster.train(*SAMPLE, *views, *REPLICAS, "data.multi_label=true", "run_dir=run")
-    assert run["best"]["metric"] == "pr_auc"
-    assert {"pr_auc", "roc_auc", "recall_at_precision_95"} < run["metrics"].keys()
+    assert run["best"]["metric"] == "mean_pr_auc"
+    assert {"pr_auc", "mean_roc_auc", "recall_at_precision_95"} < run["metrics"].keys()
     alone = evaluated(capsys, "run", "strategy=auto", "trainer.eval_batch_size=3")
-    assert_close(alone, run["metrics"])
+    assert alone == pytest.approx(run["metrics"], abs=1e-5)
 
 
 def test_16_bit_gradients_follow_float32():
