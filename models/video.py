@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from functools import cache
 from typing import Annotated, Literal
 
 from annotated_types import MinLen
@@ -139,7 +138,7 @@ def _bottleneck(
 def _conv_norm(
     x: tf.Tensor, channels: int, kernel: Extent, strides: Extent, name: str, relu: bool = True
 ) -> tf.Tensor:
-    x = _conv3d()(
+    x = keras.layers.Conv3D(
         channels,
         kernel,
         strides,
@@ -150,21 +149,6 @@ def _conv_norm(
     )(x)
     x = batch_norm(f"backbone/{name}.bn")(x)
     return keras.layers.ReLU(name=f"backbone/{name}.act")(x) if relu else x
-
-
-@cache
-def _conv3d() -> type:
-    class Conv3D(keras.layers.Conv3D):  # type: ignore[misc]
-        """In bfloat16, oneDNN gives a wrong gradient to a kernel that is larger than its input."""
-
-        def convolution_op(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-            extents = zip(inputs.shape[1:4], self.kernel_size, strict=True)
-            if inputs.dtype != tf.bfloat16 or all(n is None or n >= k for n, k in extents):
-                return super().convolution_op(inputs, kernel)
-            wide = tf.cast(inputs, tf.float32), tf.cast(tf.convert_to_tensor(kernel), tf.float32)
-            return tf.cast(super().convolution_op(*wide), tf.bfloat16)
-
-    return Conv3D
 
 
 def _dense(units: int, name: str, activation: str | None = None) -> keras.layers.Layer:

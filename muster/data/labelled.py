@@ -153,11 +153,16 @@ def _from_folders(
     folders = {item: Path(tree.name(item)).parts[:-1] for item in items}
     # An archive often unpacks into one more folder than was meant.
     while len(tops := {parts[:1] for parts in folders.values()} - {()}) == 1:
-        if max(map(len, folders.values())) < 2 or _is_split(min(tops)[0]):
+        if max(map(len, folders.values())) < 2 or _is_bare_split(min(tops)[0]):
             break
         folders = {item: parts[1:] for item, parts in folders.items()}
-    # "train" may also be a class, beside "bus". As a split, it has folders of its own.
-    by_split = any(len(parts) > 1 and _is_split(parts[0]) for parts in folders.values())
+    # "train" and "training dog" may also be classes. A split has folders of its own, and either
+    # a bare name or only other splits beside it.
+    above = {parts[0] for parts in folders.values() if len(parts) > 1}
+    only_splits = all(_is_split(parts[0]) for parts in folders.values() if parts)
+    by_split = bool(above and only_splits) or any(map(_is_bare_split, above))
+    if only_splits and not above and any(folders.values()):
+        raise DataError(f"{tree.root} has split folders, but no class folders in them and no CSV.")
     splits: dict[str, dict[Path, Weights]] = defaultdict(dict)
     for item, parts in folders.items():
         if len(parts) < 1 + by_split or (by_split and not _is_split(parts[0])):
@@ -167,17 +172,16 @@ def _from_folders(
         else:
             split = _split(split_named(parts[0]) if by_split else None)
             splits[split][item] = {class_name(parts[by_split]): 1.0}
-    if (
-        not by_split
-        and {w for s in splits.values() for own in s.values() for w in own}
-        and all(_is_split(parts[0]) for parts in folders.values() if parts)
-    ):
-        raise DataError(f"{tree.root} has split folders, but no class folders in them and no CSV.")
     return splits
 
 
 def _is_split(folder: str) -> bool:
     return split_named(folder) is not None
+
+
+def _is_bare_split(folder: str) -> bool:
+    """As `train` and `val2017` are, and `lab_test` is not."""
+    return _is_split(folder) and len(re.findall("[a-z]+", folder.lower())) == 1
 
 
 def _keys(written: str) -> list[str]:
@@ -219,7 +223,7 @@ def _from_tables(
             elif not own and not (table.many or table.class_columns):
                 problems.append(Problem("file without a label, left out", where, row[table.file]))
             else:  # A file may have one row for each of its labels.
-                members = splits[_split(split or tree.split_of(item))]
+                members = splits[_split(split or tree.split_of(item, own))]
                 members[item] = {**members.get(item, {}), **own}
     listed = {item for split in splits.values() for item in split}
     folders = {item.parent for item in listed}

@@ -8,7 +8,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +41,12 @@ class Tree:
         """The path from the root, for messages."""
         return os.path.relpath(path, self.root)
 
-    def split_of(self, path: Path) -> str | None:
-        """The split that the nearest folder above a file is named after, below the root."""
-        folders = reversed(Path(self.name(path)).parts[:-1])
+    def split_of(self, path: Path, classes: Container[str] = ()) -> str | None:
+        """The split that the nearest folder above a file is named after, below the root.
+
+        Folders named after `classes` do not count, since a class may be called "training dog".
+        """
+        folders = (name for name in Path(self.name(path)).parts[-2::-1] if name not in classes)
         return next(filter(None, map(split_named, folders)), None)
 
     def image(self, written: str, near: Path, split: str | None) -> Path | None:

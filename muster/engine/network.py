@@ -83,6 +83,8 @@ class Network:
         for layer in layers:
             if hasattr(layer, "_random_generator"):
                 object.__setattr__(layer, "_random_generator", _step_generator()())
+            if runtime.devices.kind == "CPU" and layer.compute_dtype == "bfloat16":
+                _guard_small_inputs(layer)
 
     def trainable_of(self, members: Iterable[str]) -> Named:
         """The variables that some members train."""
@@ -140,6 +142,21 @@ class Network:
         if replicas > 1:
             for layer in self.batch_norms:
                 layer.synchronized, layer.fused = True, False
+
+
+def _guard_small_inputs(layer: keras.layers.Layer) -> None:
+    """In bfloat16, oneDNN gives a wrong gradient to a kernel that is larger than its input."""
+    if (plain := getattr(layer, "convolution_op", None)) is None:
+        return
+
+    def convolve(inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        sides = inputs.shape[-1 - layer.rank : -1]
+        if all(side is None or side >= k for side, k in zip(sides, layer.kernel_size, strict=True)):
+            return plain(inputs, kernel)
+        wide = (tf.cast(tf.convert_to_tensor(part), tf.float32) for part in (inputs, kernel))
+        return tf.cast(plain(*wide), inputs.dtype)
+
+    layer.convolution_op = convolve
 
 
 def _is_norm(layer: keras.layers.Layer) -> bool:

@@ -110,7 +110,7 @@ def _for_jobs(hydra: DictConfig, folder: Place) -> DictConfig:
     OmegaConf.set_struct(config, False)
     config.hydra.sweep.dir = folder.path.replace("${", "\\${")
     config.hydra.sweep.subdir = "."
-    config.hydra.output_subdir = None
+    config.hydra.output_subdir, config.hydra.job.chdir = None, False
     for name in ("hydra_logging", "job_logging"):
         config.hydra[name] = {"version": 1, "root": None, "disable_existing_loggers": False}
     return config

@@ -38,6 +38,8 @@ def content(data):
     ("files", "expected"),
     [
         ("bus/a.png train/b.JPG train/c.png", {"train": {"a": "bus", "b": "train", "c": "train"}}),
+        ("training_dog/day1/a.png cat/b.png", {"train": {"a": "training_dog", "b": "cat"}}),
+        ("seg_train/x/a.png seg_test/y/b.png", {"train": {"a": "x"}, "test": {"b": "y"}}),
         ("all/x/a.png all/y/b.png", {"train": {"a": "x", "b": "y"}}),
         ("lab_test/x/a.png lab_test/y/b.png", {"train": {"a": "x", "b": "y"}}),
         (
@@ -182,3 +184,9 @@ def test_flowers():
     data = read(shared_data("images"))
     assert data.spec.classes == ("daisy", "dandelion", "roses", "sunflowers", "tulips")
     assert np.bincount([example["label"] for example in data.splits["train"]]).tolist() == [80] * 5
+
+
+def test_a_class_named_like_a_split_stays_in_its_own_split():
+    write("val/training dog/a.png", "train/test drive/b.png")
+    Path("set/labels.csv").write_text("file,label\na.png,training dog\nb.png,test drive")
+    assert content(read()) == {"validation": {"a": "training dog"}, "train": {"b": "test drive"}}

@@ -245,3 +245,18 @@ def test_the_source_has_one_tape_and_one_update():
     files = {path.resolve() for folder in folders for path in (ROOT / folder).rglob("*.py")}
     source = "".join(path.read_text() for path in files)
     assert source.count("GradientTape(") == source.count(".apply_gradients(") == 1
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_bfloat16_gradients_of_a_kernel_larger_than_its_input(rank):
+    @register.model
+    def cramped(spec, /):
+        convolution = getattr(keras.layers, f"Conv{rank}D")
+        spread = [keras.layers.Dense(32), keras.layers.Reshape((*[1] * rank, 32))]
+        layers = [convolution(32, 3, 2, "same"), keras.layers.Flatten(), keras.layers.Dense(2)]
+        return keras.Sequential([keras.Input(spec.input_shape), *spread, *layers])
+
+    narrow, wide = (
+        train_toy(*SGD, "model=cramped", f"precision={p}") for p in ("bfloat16", "float32")
+    )
+    assert_close(weights(narrow), weights(wide), 3e-3)
