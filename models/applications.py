@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -65,7 +66,7 @@ def _backbone(class_name: str) -> Callable[[tf.Tensor], Pyramid]:
             dtype="float32",
         )
         try:
-            with tf.name_scope("backbone"):
+            with tf.variable_creator_scope(_under_backbone):
                 network = application(
                     include_top=False,
                     weights=None,
@@ -80,6 +81,12 @@ def _backbone(class_name: str) -> Callable[[tf.Tensor], Pyramid]:
     build.__name__ = build.__qualname__ = class_name
     build.__doc__ = f"{class_name}, from keras.applications."
     return build
+
+
+def _under_backbone(make: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+    """Puts `backbone/` before a variable's name, as patterns and sharing expect."""
+    with tf.name_scope(f"backbone/{tf.get_current_name_scope()}/"):
+        return make(**options)
 
 
 def _pyramid(network: keras.Model, height: int) -> Pyramid:

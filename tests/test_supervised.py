@@ -219,6 +219,12 @@ def test_refusals(build, data, override, message):
         train(build, data, override)
 
 
+def test_a_model_built_before_the_run_is_refused():
+    model = linear()
+    with pytest.raises(muster.ConfigError, match="a/kernel was made before the run"):
+        train(lambda: model, (X, Y))
+
+
 def test_regression_from_a_file():
     np.savez("set.npz", x_train=X, y_train=Y[:, 0], x_val=X, y_val=Y[:, 0])
     run = muster.train(

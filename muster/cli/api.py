@@ -54,6 +54,11 @@ def train(*arguments: str) -> dict[str, Any]:
         DataError: For a mistake in the data.
         KeyboardInterrupt: After Ctrl-C, once a checkpoint is written.
     """
+    if plugins.importing():
+        raise ConfigError(
+            "A plug-in calls muster.train as it is imported. Put that call under "
+            '`if __name__ == "__main__":`.'
+        )
     from muster.cli import terminal, training
 
     with terminal.showing_log():

@@ -178,6 +178,12 @@ def _part(member: Member, sharing: Sharing) -> Part:
     metrics = (x for x in model._flatten_layers() if isinstance(x, keras.metrics.Metric))
     counters = {id(variable) for metric in metrics for variable in metric.weights}
     weights = variables.by_name(v for v in model.weights if id(v) not in counters)
+    if older := [name for name, variable in weights.items() if not sharing.made_here(variable)]:
+        raise ConfigError(
+            f"model={member.config['model']['name']}: {older[0]} was made before the run, so "
+            "neither the seed nor the strategy applies to it. Build or load the whole model inside "
+            "the registered function."
+        )
     names = {name: name if sharing.holds(name) else member.prefix + name for name in weights}
     return Part(member, task.for_model(model, member.spec, sample), model, weights, names)
 

@@ -19,6 +19,11 @@ class Sharing:
     def __init__(self, pattern: str | None) -> None:
         self._pattern = pattern
         self._made: dict[str, tuple[str, tf.Variable]] = {}
+        self._ids: set[str] = set()
+
+    def made_here(self, variable: tf.Variable) -> bool:
+        """Whether the variable, or the one that it wraps, was made within `building`."""
+        return variable._unique_id in self._ids
 
     def holds(self, name: str) -> bool:
         return name in self._made
@@ -26,6 +31,11 @@ class Sharing:
     @contextmanager
     def building(self, member: str) -> Iterator[None]:
         """Build a member's model within the block."""
+
+        def note(make: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+            variable = make(**options)
+            self._ids.add(variable._unique_id)
+            return variable
 
         def create(make: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
             name = f"{tf.get_current_name_scope()}/{options['name']}".lstrip("/")
@@ -44,7 +54,7 @@ class Sharing:
                 )
             return variable
 
-        with tf.variable_creator_scope(create):
+        with tf.variable_creator_scope(note), tf.variable_creator_scope(create):
             yield
 
     def check(self, names: Mapping[str, Iterable[str]]) -> None:

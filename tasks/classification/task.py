@@ -30,6 +30,7 @@ from muster.data import images
 from muster.registry import register
 from muster.tasks.classification import augment, mixing
 from muster.tasks.labels import losses, metrics, pictures
+from muster.tasks.labels.rows import as_row
 
 Share = Annotated[float, Gt(0), Le(1)]
 
@@ -125,16 +126,11 @@ class Classification(Task):
         return self.knowing(spec)
 
     def prepare(self, example: Example, spec: DataSpec, rng: np.random.Generator | None) -> Example:
-        label = np.asarray(example["label"])
-        if label.ndim == 0:
-            if not 0 <= label < len(spec.classes):
-                raise DataError(f"A label is {label}, but must be 0 to {len(spec.classes) - 1}.")
-            label = np.arange(len(spec.classes)) == label
         given = example["input"]
         prepared = {"input": self._image(given, spec, rng) if spec.facts["pixels"] else given}
         if rng and (self.mixup or self.cutmix):
             prepared["mix"] = mixing.draw(self.mixup, self.cutmix, rng)
-        return prepared | {"label": label.astype(np.float32)}
+        return prepared | {"label": as_row(example["label"], len(spec.classes))}
 
     def targets(self, model: keras.Model, batch: Batch, *, training: bool) -> Batch:
         if "mix" not in batch:
@@ -170,8 +166,9 @@ class Classification(Task):
     def picture(self, example: Example, prediction: Any, spec: DataSpec) -> np.ndarray | None:
         if not spec.facts["pixels"]:
             return None
-        seen = images.load(self._image(example["input"], spec, None))
-        return pictures.captioned(seen, np.asarray(example["label"]), prediction, spec.classes)
+        seen = np.asarray(images.load(self._image(example["input"], spec, None)))
+        truth = as_row(example["label"], len(spec.classes))
+        return pictures.strip(seen[None], truth, prediction, spec.classes)
 
     @property
     def _multi(self) -> bool:
@@ -207,6 +204,5 @@ class Classification(Task):
 def _counts(examples: Examples, classes: int) -> list[float]:
     counts = np.zeros(classes)
     for index in range(len(examples)):
-        label = np.asarray(examples[index]["label"])
-        counts += label if label.ndim else np.arange(classes) == label
+        counts += as_row(examples[index]["label"], classes)
     return [float(count) for count in counts]

@@ -1,4 +1,4 @@
-"""Captions an image with its true and predicted classes."""
+"""Draws an image, or a few frames of a video, under the true and its predicted classes."""
 
 from __future__ import annotations
 
@@ -7,25 +7,37 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-_SIDE = 256
-_LINE = 18
+_SIDE = 192
+_LINE = 20
+_GAP = 4
+_MOST_NAMES = 5
 
 
-def captioned(
-    image: Image.Image, label: np.ndarray, probabilities: np.ndarray, classes: Sequence[str]
+def strip(
+    frames: np.ndarray, truth: np.ndarray, probabilities: np.ndarray, classes: Sequence[str]
 ) -> np.ndarray:
-    """The image, above its true classes and the three likeliest."""
-    truth = [int(label)] if np.ndim(label) == 0 else np.flatnonzero(label > 0).tolist()
-    lines = [(f"truth: {', '.join(classes[i] for i in truth) or 'none'}", "black")]
-    for index in np.argsort(-probabilities)[:3]:
-        colour = "green" if index in truth else "firebrick"
-        lines.append((f"{classes[index]}: {probabilities[index]:.2f}", colour))
-    scale = _SIDE / max(image.size)
-    width, height = (max(round(side * scale), 1) for side in image.size)
-    sheet = Image.new("RGB", (_SIDE, height + _LINE * len(lines) + 6), "white")
-    sheet.paste(image.resize((width, height), Image.Resampling.BILINEAR))
-    for row, (text, colour) in enumerate(lines):
-        ImageDraw.Draw(sheet).text(
-            (3, height + 3 + row * _LINE), text, colour, ImageFont.load_default(14)
-        )
+    """The frames from left to right. `truth` and `probabilities` have a value for each class."""
+    scale = _SIDE / max(frames.shape[1:3])
+    height, width = (max(round(side * scale), 1) for side in frames.shape[1:3])
+    lines = captions(truth, probabilities, classes)
+    font, top = ImageFont.load_default(14), _LINE * len(lines)
+    across = max(len(frames) * (width + _GAP) - _GAP, int(max(map(font.getlength, lines))) + 4)
+    sheet = Image.new("RGB", (across, top + height), "white")
+    for row, line in enumerate(lines):
+        ImageDraw.Draw(sheet).text((2, row * _LINE + 2), line, "black", font)
+    for column, frame in enumerate(frames):
+        tile = Image.fromarray(frame).resize((width, height), Image.Resampling.BILINEAR)
+        sheet.paste(tile, (column * (width + _GAP), top))
     return np.asarray(sheet)
+
+
+def captions(truth: np.ndarray, probabilities: np.ndarray, classes: Sequence[str]) -> list[str]:
+    """The true classes, and the likeliest ones with their probabilities."""
+    names = [" ".join(name.split()) for name in classes]
+    true = [label for label in np.argsort(-truth, kind="stable") if truth[label] > 0]
+    likeliest = np.argsort(-probabilities, kind="stable")[: min(max(len(true), 3), _MOST_NAMES)]
+    more = ", ..." if len(true) > _MOST_NAMES else ""
+    return [
+        f"truth: {', '.join(names[label] for label in true[:_MOST_NAMES]) or 'none'}{more}",
+        "predicted: " + ", ".join(f"{names[i]} {probabilities[i]:.2f}" for i in likeliest),
+    ]

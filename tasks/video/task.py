@@ -26,12 +26,15 @@ from muster.contracts import (
 from muster.contracts.bounds import Decay, PositiveInt
 from muster.data.videos import Video as Footage
 from muster.registry import register
-from muster.tasks.labels import losses, metrics
-from muster.tasks.video import clips, pictures, roc
+from muster.tasks.labels import losses, metrics, pictures
+from muster.tasks.labels.rows import as_row
+from muster.tasks.video import clips, roc
 
 Share = Annotated[float, Gt(0), Le(1)]
 
 _MULTI_SCORES = ("mean_pr_auc", "pr_auc", "mean_roc_auc", "recall_at_precision_95")
+
+_DRAWN_FRAMES = 6
 
 
 @register.task(
@@ -101,7 +104,7 @@ class Video(Task):
             pixels = self._views(video, count, (height, width))
         else:
             pixels = self._random_clip(video, count, (height, width), rng)
-        return {"input": pixels, "label": _dense(example["label"], len(spec.classes))}
+        return {"input": pixels, "label": as_row(example["label"], len(spec.classes))}
 
     def forward(self, model: keras.Model, batch: Batch, *, training: bool) -> tf.Tensor:
         """Logits for each video. Those of several views give the mean of their probabilities."""
@@ -135,8 +138,8 @@ class Video(Task):
 
     def picture(self, example: Example, prediction: Any, spec: DataSpec) -> np.ndarray:
         video = example["video"]
-        (times,) = clips.even_times(len(video), pictures.FRAMES, "auto", clips=1)
-        truth = _dense(example["label"], len(spec.classes))
+        (times,) = clips.even_times(len(video), _DRAWN_FRAMES, "auto", clips=1)
+        truth = as_row(example["label"], len(spec.classes))
         return pictures.strip(clips.read(video, times), truth, prediction, spec.classes)
 
     def _random_clip(
@@ -163,16 +166,3 @@ class Video(Task):
             return tf.reduce_logsumexp(tf.nn.log_softmax(logits), axis=1)
         yes, no = (tf.reduce_logsumexp(tf.math.log_sigmoid(z), axis=1) for z in (logits, -logits))
         return yes - no
-
-
-def _dense(label: Any, classes: int) -> np.ndarray:
-    """One float for each class. Also checks the labels of a user's own source."""
-    given = np.asarray(label)
-    if given.shape == () and given.dtype.kind in "iu" and 0 <= given < classes:
-        return np.array(np.arange(classes) == given, np.float32)
-    if given.shape == (classes,) and given.dtype.kind in "biuf" and (abs(given - 0.5) <= 0.5).all():
-        return given.astype(np.float32)
-    raise DataError(
-        f"The label {label!r} is neither an index from 0 to {classes - 1}, nor {classes} "
-        "values from 0 to 1."
-    )

@@ -72,7 +72,7 @@ def test_metrics_agree_with_model_garden():
 
     ours = figures(task("multi"), MANY)
     pooled, apart = garden(multi=True).build_metrics(training=False)
-    theirs = [float(metric(MANY, tf.sigmoid(LOGITS))) for metric in (pooled, apart)]
+    theirs = [float(metric(MANY, LOGITS)) for metric in (pooled, apart)]
     assert [ours["pr_auc"], ours["mean_pr_auc"]] == pytest.approx(theirs, rel=1e-5)
     assert figures(task("multi"), MANY * (np.arange(8) > 0))["pr_auc/a"] is None
 

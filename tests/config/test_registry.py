@@ -165,3 +165,9 @@ def test_a_models_choice_beats_the_tasks_and_loses_to_the_command_line():
     register.model(name="picky", defaults={"schedule": "stepwise"})(lambda spec: None)
     assert Composer().compose(["model=picky"]).choices["schedule"] == "stepwise"
     assert Composer().compose(["model=picky", "schedule=cosine"]).choices["schedule"] == "cosine"
+
+
+def test_a_plugin_that_would_train_on_import_is_stopped():
+    Path("eager_script.py").write_text("import muster\nmuster.train('task=toy')")
+    with pytest.raises(muster.ConfigError, match="Put that call under"):
+        muster.train("--plugin", "eager_script.py")

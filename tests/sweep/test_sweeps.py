@@ -260,3 +260,17 @@ def test_launchers_find_plugins_and_outlive_a_crash(launcher):
     assert status == 0, output
     assert [trial["status"] for trial in trials()] == ["failed", "completed"]
     assert sha(trials()[1]) == alone(trials()[1])
+
+
+@pytest.mark.slow
+def test_every_task_runs_in_a_sweep_on_replicas_and_resumes(capsys):
+    tasks = ["classification", "video", "keypoint_action", "supervised", "multitask"]
+    options = ["strategy=mirrored", "trainer.steps=2", "trainer.eval_every=2", "sweep_dir=sweep"]
+    assert command("-m", f"task={','.join(tasks)}", *options) == 0
+    assert [trial["status"] for trial in trials()] == ["completed"] * 5
+    metrics = ["accuracy", "accuracy", "accuracy", "loss", "detection/AP"]
+    assert [trial["metric"] for trial in trials()] == metrics
+    assert read_json("sweep/sweep.json")["best"] is None  # Their scores do not compare.
+    assert command("resume", "sweep/003", "trainer.steps=3") == 0
+    assert command("report", "sweep", "-o", "report.html") == 0
+    assert "multitask" in Path("report.html").read_text()

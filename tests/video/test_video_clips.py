@@ -8,7 +8,8 @@ from made_videos import numbers, ramp
 
 from muster import ConfigError, DataError, DataSpec
 from muster.data import digits
-from muster.tasks.video import clips, moving, pictures
+from muster.tasks.labels import pictures
+from muster.tasks.video import clips, moving
 from muster.tasks.video.task import Video
 
 SPEC = DataSpec((4, 16, 16, 3), ("a", "b", "c"))
