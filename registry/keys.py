@@ -50,6 +50,11 @@ def chosen(config: Mapping[str, Any]) -> dict[str, Entry]:
         if not isinstance(section, Mapping) or "name" not in section:
             options = ", ".join(entries.of_kind(group))
             hint = "\n  A preset names the entry that it extends: `defaults: [NAME, _self_]`."
+            if isinstance(section, str):
+                raise ConfigError(
+                    f"`{group}: {section}` in a recipe chooses nothing. Write it in the defaults "
+                    f"list, as `- override /{group}: {section}`."
+                )
             raise ConfigError(
                 f"No {group} is chosen. Add {group}=NAME, with one of: {options}."
                 + (hint if section else "")

@@ -50,7 +50,7 @@ def describe(hint: Any) -> str:
     if origin is tuple and args[-1:] != (...,):
         return f"[{', '.join(map(describe, args))}]"
     if origin in (list, tuple, Sequence):
-        return f"a list, each {describe(args[0])}"
+        return f"[{describe(args[0])}, ...]"
     if origin in (dict, Mapping):
         return f"a mapping of {describe(args[0])} to {describe(args[1])}"
     if hint in _SCALARS:

@@ -110,7 +110,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_evaluates(capsys):
     whole = muster.train(*options)
     assert read_json("run/result.json")["weights_sha256"] == whole["weights_sha256"]
     assert rows("run") == rows(whole)
-    assert whole["metrics"]["a/seen"] == 8
+    assert (whole["metrics"]["a/seen"], whole["examples"]["validation"]) == (8, 8 + 5)
     capsys.readouterr()
     assert command("evaluate", "run", "--json") == 0
     assert json.loads(capsys.readouterr().out)["metrics"] == whole["metrics"]

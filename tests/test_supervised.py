@@ -211,6 +211,8 @@ class OwnStep(keras.Sequential):
         (linear, (X, Y), "task.loss=hubert", "Did you mean"),
         (linear, (X, Y), "task.auxiliary_weight=1", "no output named `auxiliary`"),
         (lambda: OwnStep([dense(2, "a")]), (X, Y), "seed=0", "a train_step of its own"),
+        (linear, (X, CLASS), "seed=0", "2 output.* for 3 classes"),
+        (compiled_sequential, (X, CLASS), "task.loss=cross_entropy", "takes logits"),
         (linear, (X, Y[:5]), "seed=0", "must have one length"),
     ],
 )
@@ -223,6 +225,23 @@ def test_a_model_built_before_the_run_is_refused():
     model = linear()
     with pytest.raises(muster.ConfigError, match="a/kernel was made before the run"):
         train(lambda: model, (X, Y))
+
+
+@pytest.mark.parametrize(
+    ("units", "activation", "loss"),
+    [
+        (1, "sigmoid", "binary_crossentropy"),
+        (2, "softmax", "sparse_categorical_crossentropy"),
+        (2, None, "cross_entropy"),
+    ],
+)
+def test_the_usual_loss_suits_the_last_layer(units, activation, loss):
+    run = train(
+        lambda: keras.Sequential([dense(units, "a", activation=activation)]), (X, CLASS % 2)
+    )
+    logits = np.pad(outputs_of(run), ((0, 0), (2 - units, 0)))
+    assert run["metrics"][f"loss/{loss}"] == pytest.approx(entropy(logits, CLASS % 2).mean(), 1e-4)
+    assert run["metrics"]["accuracy"] == pytest.approx(np.mean(logits.argmax(1) == CLASS % 2))
 
 
 def test_regression_from_a_file():

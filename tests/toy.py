@@ -109,7 +109,8 @@ class Seen(muster.HostMetric):
 def _commit(fault):
     signals = {"kill": signal.SIGKILL, "sigterm": signal.SIGTERM, "sigint": signal.SIGINT}
     if fault in signals:
-        os.kill(os.getpid(), signals[fault])
+        for _ in range(2):  # as when a wrapper passes the signal on
+            os.kill(os.getpid(), signals[fault])
     elif fault == "raise":
         raise RuntimeError("the toy broke")
     elif fault in ("hang", "hog"):

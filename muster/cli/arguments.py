@@ -9,10 +9,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from muster.config.compose import Composer
+from muster.config.compose import Composer, is_run
 from muster.contracts import ConfigError
 from muster.contracts.errors import suggest
 from muster.registry import plugins
+from muster.runs.folder import RunFolder
 
 log = logging.getLogger("muster")
 
@@ -65,7 +66,15 @@ class Parser(argparse.ArgumentParser):
 def composer(arguments: argparse.Namespace) -> Composer:
     """Loads the plug-ins, and sets Hydra up, as the flags of `add_config_sources` ask."""
     plugins.load(arguments.plugin)
+    if arguments.config_path and is_run(arguments.config_path):
+        load_plugins_of(RunFolder.open(arguments.config_path), arguments.plugin)
     return Composer(arguments.config_dir, arguments.config_path, arguments.config_name)
+
+
+def load_plugins_of(folder: RunFolder, named: list[str]) -> None:
+    """Loads the plug-ins of a run's latest launch."""
+    environment = folder.environment()
+    load_recorded_plugins([environment, *environment["resumes"]][-1]["plugins"], named)
 
 
 def load_recorded_plugins(recorded: list[str], named: list[str]) -> None:

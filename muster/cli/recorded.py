@@ -62,10 +62,7 @@ def _parser(name: str, description: str) -> arguments.Parser:
 
 def _config(folder: RunFolder, given: argparse.Namespace, defaults: list[str]) -> dict[str, Any]:
     """The run's own config, with the overrides."""
-    environment = folder.environment()
-    arguments.load_recorded_plugins(
-        [environment, *environment["resumes"]][-1]["plugins"], given.plugin
-    )
+    arguments.load_plugins_of(folder, given.plugin)
     recorded = folder.config()
     keys = {line.partition("=")[0].lstrip("+") for line in given.overrides}
     if "run_dir" in keys:

@@ -25,7 +25,10 @@ def commands(run: Run) -> dict[str, str]:
         if run.settings:
             found["Repeat"] = line(["--config-path", os.path.abspath(run.path), *_flags(plugins)])
         if not run.trial:
-            found[f"Typed in {environment['working_folder']}"] = line(environment["command"])
+            program, words = environment.get("program", ""), environment["command"]
+            script = os.path.basename(program) in map(os.path.basename, plugins)
+            typed = shlex.join(["python", program, *words]) if script else line(words)
+            found[f"Typed in {environment['working_folder']}"] = typed
     if run.sweep and run.trial:
         words = [*run.trial.overrides, *_sources(run.sweep), *_flags(run.sweep.plugins)]
         found["This trial alone"] = line(words)

@@ -52,7 +52,7 @@ class Board:
         self._reported = {trial.number for trial in ended}
         search = ledger.header["search"]
         kept = f", {len(ended)} of them finished" if ended else ""
-        total = search.get("trials", len(ledger.trials))
+        total = max(search.get("trials", 0), len(ledger.trials))
         terminal.say(f"sweep   {search['name']}, {total} trials{kept}")
         terminal.say(f"folder  {ledger.place}")
         if self._console.is_terminal and not self._console.is_dumb_terminal:

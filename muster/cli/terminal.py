@@ -6,6 +6,7 @@ import logging
 import shlex
 import sys
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -68,13 +69,17 @@ def table(rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> None:
 def figure(value: float | None) -> str:
     if value is None:
         return "n/a"
+    if isinstance(value, int):
+        return str(value)
     return f"{value:.4f}" if 1e-3 <= abs(value) < 1e5 or value == 0 else f"{value:.3e}"
 
 
 def show_figures(figures: Mapping[str, float | None]) -> None:
-    """The overall figures, then those for each class or part, in three columns."""
-    for wanted in (False, True):
-        cells = [(k, figure(v)) for k, v in figures.items() if ("/" in k) == wanted]
+    """The figures in three columns: the overall ones, then each family such as `AP/...`."""
+    families = defaultdict(list)
+    for name, value in figures.items():
+        families[name.rpartition("/")[0]].append((name, figure(value)))
+    for cells in families.values():
         cells += [("", "")] * (-len(cells) % 3)
         if cells:
             say("")
@@ -163,6 +168,7 @@ class Display(Observer):
                 return
             hidden = ("step", "split", "s_per_batch", "gradient_norm")
             names = [k for k in row if k not in hidden and not k.startswith("gradient_norm/")]
+            names = [name for name in names if "/loss/" not in name]  # a member's terms
         else:
             names = [k for k in row if k in (*scores, "loss") or (len(row) < 9 and "/" not in k)]
             names = [name for name in names if name not in ("step", "split")]

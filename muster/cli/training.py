@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import signal
 from collections.abc import Mapping
 from typing import Any
@@ -52,7 +53,10 @@ def from_python(argv: list[str]) -> dict[str, Any]:
     """`muster.train`."""
     if odd := [argument for argument in argv if not isinstance(argument, str)]:
         raise ConfigError(f'muster.train takes strings such as "optimizer=adam", not {odd[0]!r}.')
+    if any(re.fullmatch(r"([\w.+]+=\S+ +)+[\w.+]+=\S+", argument) for argument in argv[:1]):
+        raise ConfigError('Give each override apart: train("task=detection", "optimizer=adam").')
     parser = arguments.Parser(add_help=False)
+    parser.prog = "muster.train"
     parser.add_config_sources()
     parser.add_overrides()
     given = parser.read(argv)

@@ -94,7 +94,7 @@ class Composer:
             version.setbase("1.3")
         loader.store_entries()
         self.name = config_name or "config"
-        if config_path and not config_name and _is_run(config_path):
+        if config_path and not config_name and is_run(config_path):
             # As defaults, its values can be overridden by group as well as by key.
             recorded, config_path = RunFolder.open(config_path).config(), None
         self._recorded, self._config_dir = recorded, config_dir
@@ -229,7 +229,8 @@ class Composer:
             )
 
 
-def _is_run(folder: str) -> bool:
+def is_run(folder: str) -> bool:
+    """Whether `--config-path` names a run's folder."""
     return "://" in folder or (Path(folder).expanduser() / "environment.json").is_file()
 
 
@@ -264,6 +265,10 @@ def explained(composer: Composer) -> Iterator[None]:
         yield
     except MissingConfigException as error:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        if (inner := group.removeprefix("experiment/")) != group and inner in keys.CHOICES:
+            raise ConfigError(
+                f"In a recipe's defaults, write `- override /{inner}: {name}`."
+            ) from None
         options = composer.options(group)
         raise ConfigError(
             f"{str(error).splitlines()[0]}.{suggest(name, options)}\n"

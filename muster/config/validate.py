@@ -96,6 +96,8 @@ def _unknown(key: Any, value: Any, choices: Mapping[str, Entry]) -> str:
             f"  Groups: {', '.join(keys.CHOICES)}\n  Top-level keys: {', '.join(keys.TOP_LEVEL)}"
         )
     entry = choices[group]
+    if entry.name == "per_task":
+        return f"{key}: each member has its own, as in tasks.NAME.{key}."
     elsewhere = [f"{g}.{name}" for g, other in choices.items() if name in other.params]
     elsewhere += [name] if name in keys.TOP_LEVEL else []
     meant = {"lr": "learning_rate"}.get(name, name)

@@ -207,6 +207,7 @@ def _from_tables(
             by_key[key].append(known)
     splits: dict[str, dict[Path, Weights]] = defaultdict(dict)
     declared: set[str] = set()
+    listed: set[Path] = set()
     for path in files:
         table = _Table(path, by_key)
         declared |= set(table.class_columns.values())
@@ -218,6 +219,7 @@ def _from_tables(
                 own = table.weights(row)
             except ValueError as error:
                 raise DataError(f"{path}, line {line}: {error}.") from None
+            listed |= {item} if item else set()
             if item is None:
                 problems.append(Problem("missing file, left out", where, row[table.file]))
             elif not own and not (table.many or table.class_columns):
@@ -225,7 +227,6 @@ def _from_tables(
             else:  # A file may have one row for each of its labels.
                 members = splits[_split(split or tree.split_of(item, own))]
                 members[item] = {**members.get(item, {}), **own}
-    listed = {item for split in splits.values() for item in split}
     folders = {item.parent for item in listed}
     for stray in (item for item in items if item not in listed and item.parent in folders):
         problems.append(Problem("file without a label, left out", tree.name(stray), "in no table"))

@@ -193,13 +193,30 @@ def with_validation(
     if len(train) < 2:
         raise DataError("The data has one example: too few to hold some out for validation.")
     count = min(max(round((holdout or DEFAULT_HOLDOUT) * len(train)), 1), len(train) - 1)
-    order = stream(seed, "holdout").permutation(len(train))
+    order = _stratified(stream(seed, "holdout").permutation(len(train)), train)
     log.info("Holding out %d of %d training examples for validation.", count, len(train))
     kept = np.sort(order[count:])
     return result | {
         "train": train.only(kept) if isinstance(train, Mixture) else Subset(train, kept),
         "validation": Subset(train, np.sort(order[:count])),
     }
+
+
+def _stratified(order: np.ndarray, examples: Examples) -> np.ndarray:
+    """The order with each class spread evenly along it, where examples have one class each."""
+    label = np.asarray(examples[0].get("label", ()))
+    if (
+        label.shape != ()
+        or label.dtype.kind not in "iu"
+        or not isinstance(examples, Columns | list)
+    ):
+        return order
+    labels = np.array([examples[index]["label"] for index in order.tolist()])
+    places = np.zeros(len(order))
+    for value in np.unique(labels):
+        members = labels == value
+        places[members] = (np.arange(members.sum()) + 0.5) / members.sum()
+    return order[np.argsort(places, kind="stable")]
 
 
 def _fingerprint(splits: Mapping[str, Examples]) -> str:

@@ -30,7 +30,7 @@ class Job:
     @property
     def sizes(self) -> dict[str, int]:
         """The examples that a training run uses, of all members together."""
-        sizes = [member.sizes for member in self.members.values()]
+        sizes = [member.sizes(self.trainer) for member in self.members.values()]
         return {split: sum(own[split] for own in sizes) for split in sizes[0]}
 
     @property

@@ -75,10 +75,17 @@ class Member:
     def data_name(self) -> str:
         return self.data.description or str(self.config["data"]["name"])
 
-    @property
-    def sizes(self) -> dict[str, int]:
+    def sizes(self, trainer: Trainer) -> dict[str, int]:
         """The examples that a training run uses."""
-        return {name: len(self.splits[name]) for name in ("train", "validation")}
+        return {
+            "train": len(self.splits["train"]),
+            "validation": self.scored("validation", trainer),
+        }
+
+    def scored(self, split: str, trainer: Trainer) -> int:
+        """How many examples of a split an evaluation reads."""
+        batches, size = self.config.get("eval_batches"), self.batch_size(trainer, training=False)[1]
+        return min(len(self.splits[split]), batches * size) if batches else len(self.splits[split])
 
     def batch_size(self, trainer: Trainer, *, training: bool) -> tuple[str, int]:
         """The key that sets the size of its batches, and that size."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import logging
 import math
 from collections.abc import Mapping
@@ -106,11 +107,22 @@ def data_summary(job: Job) -> dict[str, Any]:
     """What environment.json records of the data."""
     members = job.members.values()
     return {
-        "fingerprint": " ".join(str(member.data.fingerprint) for member in members),
+        "fingerprint": _fingerprint(job),
         "examples": job.sizes,
         "classes": job.classes,
         "input_shape": [side for member in members for side in member.spec.input_shape],
     }
+
+
+def _fingerprint(job: Job) -> str | None:
+    """For a group it also covers which examples are scored, so that unlike runs rank apart."""
+    if "" in job.members:
+        return job.members[""].data.fingerprint
+    parts = [
+        (name, m.data.fingerprint, m.config["data"]["holdout_seed"], m.sizes(job.trainer))
+        for name, m in job.members.items()
+    ]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def check_data(job: Job, recorded: Mapping[str, Any], whose: str) -> None:

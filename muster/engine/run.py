@@ -154,7 +154,9 @@ def _facts(job: Job, session: Session, where: str) -> dict[str, str]:
         f"{config['schedule']['name']} schedule"
     }
     for name, member in job.members.items():
-        sizes = " and ".join(f"{count:,} {split}" for split, count in member.sizes.items())
+        sizes = " and ".join(
+            f"{count:,} {split}" for split, count in member.sizes(job.trainer).items()
+        )
         classes = f", {len(member.spec.classes)} classes" if member.spec.classes else ""
         shape = "x".join(map(str, member.spec.input_shape))
         facts[name or "data"] = f"{member.data_name}: {sizes}{classes}" + f", input {shape}" * bool(

@@ -65,7 +65,7 @@ def evaluate(
         for name, own in member_configs(config).items():
             members[name], split = _member(folder, name, own, member_configs(recorded)[name], split)
         job, split = Job(config, members), str(split)
-        count = sum(len(member.splits[split]) for member in members.values())
+        count = sum(member.scored(split, job.trainer) for member in members.values())
         fingerprint = " ".join(str(member.data.fingerprint) for member in members.values())
         network = Network(job, active)
         variables.write(network.weights, checkpoint.weights)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,10 +26,14 @@ def caught() -> Iterator[StopRequest]:
         yield request
         return
 
+    first = math.inf
+
     def note(number: int, _frame: object) -> None:
-        if request.number == number == signal.SIGINT:
+        nonlocal first
+        # A wrapper such as `timeout` passes on a Ctrl-C that this process has also got itself.
+        if number == signal.SIGINT and time.monotonic() > first + 0.5:
             raise KeyboardInterrupt
-        request.number = request.number or number
+        request.number, first = request.number or number, min(first, time.monotonic())
 
     earlier = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

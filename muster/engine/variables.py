@@ -79,7 +79,7 @@ def load_what_fits(variables: Named, values: Mapping[str, np.ndarray], source: s
     log.info("Loaded %d of the model's %d variables from %s.", len(fitting), len(variables), source)
     lists = {
         "Not loaded, for another shape": [name for name in shared if name not in fitting],
-        "Not in those weights, so left as initialised": [n for n in variables if n not in values],
+        "Left as initialised": [n for n in variables if n not in values],
         "In those weights but not in the model": [name for name in values if name not in variables],
     }
     for (label, names), level in zip(

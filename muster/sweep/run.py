@@ -62,7 +62,7 @@ def sweep(
             raise
         finally:
             ledger.save()
-        show(ledger)
+            show(ledger)
         return ledger, stop.number
 
 

@@ -111,12 +111,15 @@ class Classification(Task):
         return dataclasses.replace(spec, facts=facts)
 
     def for_model(self, model: keras.Model, spec: DataSpec, sample: Batch) -> Task:
-        shape = getattr(model, "output_shape", None) if getattr(model, "outputs", None) else None
-        if shape is not None and shape != (None, len(spec.classes)):
+        outputs = self.forward(model, sample, training=False)
+        shape = tf.nest.map_structure(lambda output: output.shape, outputs)
+        if tf.nest.is_nested(outputs) or shape[1:] != (len(spec.classes),):
             raise ConfigError(
                 f"task=classification needs a model with {len(spec.classes)} logits, such as "
                 f"model=convnet, but this one gives {shape}."
             )
+        if losses.are_probabilities(outputs):
+            raise ConfigError("task=classification needs logits. Drop the model's last activation.")
         for name in self.class_weights if isinstance(self.class_weights, dict) else ():
             if name not in spec.classes:
                 raise ConfigError(
@@ -149,7 +152,7 @@ class Classification(Task):
         if "other" in batch:
             other = entropy(batch["other"], outputs, self.label_smoothing, self._weights())
             loss = batch["share"] * loss + (1 - batch["share"]) * other
-        return {"entropy": loss}
+        return {"class": loss}
 
     def metrics(self, *, training: bool) -> Metrics:
         if training and (self._multi or self.mixup or self.cutmix):

@@ -28,3 +28,9 @@ def sigmoid_entropy(
     wanted = dense(labels, logits.shape[-1]) * (1 - smoothing) + smoothing / 2
     entropy = tf.nn.sigmoid_cross_entropy_with_logits(wanted, logits)
     return tf.reduce_sum(entropy if weights is None else entropy * weights, axis=-1)
+
+
+def are_probabilities(outputs: tf.Tensor) -> bool:
+    """Whether a Keras model's eager outputs have come out of a softmax or a sigmoid."""
+    sums_to_one = outputs.shape[-1] > 1 and abs(tf.reduce_sum(outputs, -1) - 1).numpy().max() < 1e-4
+    return hasattr(outputs, "_keras_logits") or bool(sums_to_one and tf.reduce_min(outputs) >= 0)

@@ -22,6 +22,7 @@ from muster.contracts import (
 from muster.contracts.bounds import NonNegative
 from muster.data.pairs import part_of
 from muster.registry import register
+from muster.tasks.labels.losses import are_probabilities
 from muster.tasks.supervised import compiled, named
 
 log = logging.getLogger("muster")
@@ -54,7 +55,7 @@ class Supervised(Task):
 
     Args:
         loss: Names of registered or Keras losses, which add to the model's own. `auto` is none if
-            the model has one, else `cross_entropy` where the data has classes, else `mse`.
+            the model has one, else a cross-entropy where the data has classes, else `mse`.
         metric: Names of registered or Keras metrics, beside the compiled ones. `auto` is
             `accuracy` where the data has classes and the model is not compiled.
         ignore_label: A class index that the named losses leave out.
@@ -80,11 +81,14 @@ class Supervised(Task):
         if is_compiled and type(model.optimizer).__name__ != "RMSprop":  # Keras's default
             log.warning("The compiled optimizer is not used. Choose one with optimizer=NAME.")
         supplies = is_compiled or hasattr(model, "supplied_losses") or adds
-        fallback = () if supplies else ("cross_entropy",) if spec.classes else ("mse",)
+        main = _heads(outputs)[0]
+        fallback = () if supplies or self.loss != "auto" else (_usual_loss(main, spec),)
         losses = _names(self.loss, fallback)
         if self.ignore_label is not None and not losses:
             raise ConfigError("task.ignore_label applies to task.loss, and none is named.")
-        if fallback and self.loss == "auto":
+        if "cross_entropy" in losses and not tf.nest.is_nested(main):
+            _check_logits(main, spec, self.ignore_label)
+        if fallback:
             log.info("The model has no loss, so task.loss is %s.", fallback[0])
         accuracy = (
             ("accuracy",) if spec.classes and not is_compiled and self.ignore_label is None else ()
@@ -173,6 +177,27 @@ class Supervised(Task):
                 values = tf.where(tf.reshape(kept, tf.shape(values)), values, 0.0)
                 found[name] = _per_example(values, weights, tf.reduce_sum)
         return found
+
+
+def _usual_loss(outputs: Any, spec: DataSpec) -> str:
+    if not spec.classes or tf.nest.is_nested(outputs):
+        return "mse"
+    if not are_probabilities(outputs):
+        return "cross_entropy"
+    return "binary_crossentropy" if outputs.shape[-1] == 1 else "sparse_categorical_crossentropy"
+
+
+def _check_logits(outputs: tf.Tensor, spec: DataSpec, ignored: int | None) -> None:
+    if are_probabilities(outputs):
+        raise ConfigError(
+            "task.loss=cross_entropy takes logits, and the model gives probabilities. Use "
+            "task.loss=sparse_categorical_crossentropy, or drop the last activation."
+        )
+    if outputs.shape[-1] < len(spec.classes) and ignored is None:
+        raise ConfigError(
+            f"The model has {outputs.shape[-1]} output(s) for {len(spec.classes)} classes. Give it "
+            "one for each, or name another loss, such as task.loss=mse."
+        )
 
 
 def _names(setting: tuple[str, ...] | str, auto: tuple[str, ...]) -> tuple[str, ...]:

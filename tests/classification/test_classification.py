@@ -59,7 +59,7 @@ def figures(ours, labels):
     ],
 )
 def test_losses_agree_with_model_garden(ours, labels, theirs, their_labels):
-    loss = ours.losses({"label": tf.constant(labels)}, LOGITS)["entropy"]
+    loss = ours.losses({"label": tf.constant(labels)}, LOGITS)["class"]
     expected = garden(**theirs).build_losses(tf.constant(their_labels), LOGITS)
     assert np.mean(loss) == pytest.approx(float(expected), rel=1e-5)
 
@@ -78,9 +78,9 @@ def test_metrics_agree_with_model_garden():
 
 
 def test_class_weights():
-    plain = task().losses({"label": tf.constant(ONE_HOT)}, LOGITS)["entropy"]
+    plain = task().losses({"label": tf.constant(ONE_HOT)}, LOGITS)["class"]
     weighted = task(class_weights={"b": 3}).losses({"label": tf.constant(ONE_HOT)}, LOGITS)
-    np.testing.assert_allclose(weighted["entropy"], plain * np.where(INDICES == 1, 3, 1), 1e-6)
+    np.testing.assert_allclose(weighted["class"], plain * np.where(INDICES == 1, 3, 1), 1e-6)
     balanced = Classification(class_weights="balanced")
     examples = [{"input": np.zeros(2), "label": label} for label in (0, 0, 0, 1)]
     spec = balanced.survey(muster.DataSpec((2,), "ab"), {"train": examples})
@@ -100,11 +100,11 @@ def test_mixing_has_one_share_and_one_permutation_for_the_batch(kind):
     np.testing.assert_allclose(np.mean(batch["input"], (1, 2, 3)), means, atol=1e-3)
     assert len(np.unique(batch["input"][0])) == (2 if kind == "cutmix" else 1)
     own, other = (
-        task().losses({"label": tf.constant(y)}, LOGITS)["entropy"]
+        task().losses({"label": tf.constant(y)}, LOGITS)["class"]
         for y in (ONE_HOT, ONE_HOT[partners])
     )
     np.testing.assert_allclose(
-        ours.losses(batch, LOGITS)["entropy"], share * own + (1 - share) * other, 1e-5
+        ours.losses(batch, LOGITS)["class"], share * own + (1 - share) * other, 1e-5
     )
     example = {"input": images[0, :4, :4], "label": 0}
     assert (

@@ -177,6 +177,12 @@ def test_signature_task_preset_recipe_and_command_line_rank_in_that_order():
         ("model/retinanet_r18", "channels: 3", "defined twice"),
         ("optimizer/adam", "beta_1: 0.5", "defined twice"),
         ("experiment/x", "# @package _global_\nhydra: {job: {chdir: true}}", "hydra.job.chdir"),
+        ("experiment/x", "# @package _global_\noptimizer: sgd", "override /optimizer: sgd"),
+        (
+            "experiment/x",
+            "# @package _global_\ndefaults: [optimizer: sgd]",
+            "override /optimizer: sgd",
+        ),
         ("experiment/x", "trainer: {steps: 3}", "# @package _global_"),
     ],
 )

@@ -115,6 +115,14 @@ def test_holdout_and_a_lone_test_split(caplog):
     assert "optimistic" in caplog.text
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_holdout_has_its_share_of_each_class(seed):
+    held = with_validation(
+        {"train": Columns({"label": np.repeat([0, 1, 2], [5, 10, 35])})}, None, seed
+    )
+    assert np.bincount([held["validation"][i]["label"] for i in range(10)]).tolist() == [1, 2, 7]
+
+
 def test_validation_scenes_use_digits_that_training_never_sees():
     (train, train_labels), (held, held_labels) = digits.digits("train"), digits.digits("validation")
     assert (np.concatenate([train, held]) * 16 == load_digits().images).all()
