@@ -24,32 +24,17 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from muster.config import loader, members, overrides
+from muster.config import loader, members, overrides, unused
 from muster.config.validate import validate
 from muster.contracts import ConfigError
 from muster.contracts.errors import suggest
-from muster.registry import entries, keys, values
+from muster.registry import entries, keys
 from muster.runs.folder import RunFolder
 
 BUILT_IN = Path(__file__).parents[1] / "conf"
 
 _GLOBAL = re.compile(r"\s*#\s*@package\s+_global_")
 
-# Muster makes the run's folder and log itself, so these parts of Hydra's config have no effect.
-_UNUSED_HYDRA = {
-    "run": "Use run_dir.",
-    "sweep": "Use sweep_dir.",
-    "output_subdir": "A run's settings are in its config.yaml.",
-    "job_logging": "A run's log is its run.log.",
-    "hydra_logging": "A run's log is its run.log.",
-    "verbose": "A run's log is its run.log.",
-    "callbacks": "",
-    "mode": "Use --multirun.",
-    "sweeper._target_": "Use search=.",
-    "sweeper.max_batch_size": "Use search.workers.",
-    "job.chdir": "Relative paths start where the command was typed.",
-    "job.env_set": "Set the variables in the shell.",
-}
 
 log = logging.getLogger("muster")
 
@@ -144,7 +129,7 @@ class Composer:
         sweep = {key: valid.pop(key) for key in ("search", "sweep_dir")}
         choices.pop("search", None)
         if not sweeping:
-            _refuse_sweep_settings(sweep, config)
+            unused.refuse_sweep_settings(sweep, config)
         theirs = list(filter(members.is_members, lines))
         valid = members.expand(valid, written, theirs, self._recorded, self._compose_member)
         return Composed(valid, choices, sweep, config)
@@ -166,7 +151,8 @@ class Composer:
             lines = [f"{g}={entries.find(g, self._recorded[g]['name']).name}" for g in kept] + lines
         with explained(self):
             config = self.hydra.config_loader.load_configuration(self.name, lines, mode)
-        self._check_hydra(config)
+        if len(self.folders) > 1:
+            unused.refuse_written(self._stock_hydra, OmegaConf.to_container(config.hydra))
         return config
 
     def _check(self, override: Override) -> None:
@@ -185,15 +171,7 @@ class Composer:
         if group != key and group in entries.GROUPS:
             raise ConfigError(f"{line}: choose an entry with {group}=NAME.")
         if override.is_hydra_override():
-            part = key.replace("/", ".").removeprefix("hydra.")
-            if part.split(".")[0] not in ("launcher", "searchpath"):
-                near = (
-                    text
-                    for name, text in _UNUSED_HYDRA.items()
-                    if f"{part}.".startswith(f"{name}.") or name.startswith(f"{part}.")
-                )
-                advice = next(near, "")
-                raise ConfigError(f"{line}: Muster does not use this part of Hydra. {advice}")
+            unused.refuse_override(override)
 
     def _in_subfolder(self, group: str, name: str) -> bool:
         folder, _, last = name.rpartition("/")
@@ -203,19 +181,6 @@ class Composer:
     def _stock_hydra(self) -> Any:
         stock = self.hydra.config_loader.load_configuration(None, [], RunMode.RUN)
         return OmegaConf.to_container(stock.hydra)
-
-    def _check_hydra(self, config: DictConfig) -> None:
-        """Refuses the unused parts of Hydra's config when a YAML file has set them."""
-        if len(self.folders) == 1:
-            return
-        ours, theirs = self._stock_hydra, OmegaConf.to_container(config.hydra)
-        for part, advice in _UNUSED_HYDRA.items():
-            expected: Any = ours
-            found: Any = theirs
-            for name in part.split("."):
-                expected, found = expected[name], found.get(name)
-            if found != expected:
-                raise ConfigError(f"hydra.{part}: Muster does not use this part of Hydra. {advice}")
 
     def _check_unique(self, group: str, name: str) -> None:
         """Hydra would take the first of two options with one name, and say nothing."""
@@ -232,19 +197,6 @@ class Composer:
 def is_run(folder: str) -> bool:
     """Whether `--config-path` names a run's folder."""
     return "://" in folder or (Path(folder).expanduser() / "environment.json").is_file()
-
-
-def _refuse_sweep_settings(sweep: keys.Config, config: DictConfig) -> None:
-    defaults = keys.params({"search": entries.find("search", "grid")})
-    unused = [
-        key
-        for key, value in keys.flatten(sweep).items()
-        if value != (values.plain(defaults[key].default) if key in defaults else "grid")
-    ]
-    unused += ["hydra/launcher"] * (config.hydra.runtime.choices["hydra/launcher"] != "basic")
-    unused += ["hydra.sweeper.params"] * bool(config.hydra.sweeper.params)
-    if unused:
-        raise ConfigError(f"{unused[0].removesuffix('.name')} is for sweeps: add --multirun.")
 
 
 @contextmanager

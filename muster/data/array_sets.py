@@ -13,7 +13,7 @@ from muster.contracts import DataError, DataSpec
 from muster.contracts.errors import some
 from muster.data.arrays import load_idx, load_npz
 from muster.data.labelled import class_order
-from muster.data.splits import split_named
+from muster.data.splits import or_train, split_named
 from muster.data.tree import Tree
 
 _WORDS = {
@@ -43,7 +43,7 @@ def read(path: Path) -> ArraySet | None:
     names: Sequence[str] = ()
 
     def add(split: str | None, role: str, array: np.ndarray, where: str) -> None:
-        own = splits.setdefault("train" if split in (None, "trainval") else str(split), {})
+        own = splits.setdefault(or_train(split), {})
         if role in own and not np.array_equal(own[role], array):
             raise DataError(f"{where} is the second {role} of the {split or 'train'} split.")
         own[role] = array

@@ -12,7 +12,7 @@ from typing import Any
 
 from muster.contracts import DataError, Problem
 from muster.data.boxes import Annotated, Box, Reading
-from muster.data.splits import split_named
+from muster.data.splits import or_train, split_named
 from muster.data.tree import Tree, class_name, flag, number, read_text
 
 _OTHER_TASKS = re.compile(r"(captions|person_keypoints|panoptic|stuff|image_info)_")
@@ -30,8 +30,7 @@ def read(tree: Tree, files: list[Path]) -> Reading:
     """A file's split is in its own name or its folder's. A lone file is for training."""
     by_split: dict[str, Path] = {}
     for path in files:
-        split = split_named(path.stem) or tree.split_of(path)
-        split = "train" if split in (None, "trainval") else str(split)
+        split = or_train(split_named(path.stem) or tree.split_of(path))
         if split in by_split:
             raise DataError(
                 f"{tree.name(by_split[split])} and {tree.name(path)} in {tree.root} could both be "

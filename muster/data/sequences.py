@@ -20,7 +20,7 @@ from muster.data.joints import LAYOUTS
 from muster.data.labelled import class_order
 from muster.data.sequence_files import Parser, Stored
 from muster.data.sequence_records import Clip, Reading
-from muster.data.splits import Mixture, split_named
+from muster.data.splits import Mixture, or_train, split_named
 from muster.data.tree import Tree
 
 # Every sequence is padded to one length, so a few long ones would slow all of training.
@@ -161,7 +161,7 @@ def _checked(
             continue
         if clip.joints and not clip.arrays["visible"].any():
             problems.append(Problem("sequence with no seen joint, kept", where, clip.label))
-        own = (clip.split or split or "train").replace("trainval", "train")
+        own = or_train(clip.split or split)
         sha = hashlib.sha256(repr((own, clip.label, clip.joints, clip.shape)).encode())
         for array in clip.arrays.values():
             sha.update(array.tobytes())

@@ -13,7 +13,7 @@ from defusedxml import DefusedXmlException, ElementTree
 from muster.contracts import DataError, Problem
 from muster.data import images
 from muster.data.boxes import Annotated, Box, Reading
-from muster.data.splits import split_named
+from muster.data.splits import or_train, split_named
 from muster.data.tree import Tree, class_name, flag, number, read_text
 
 
@@ -30,8 +30,7 @@ def read(tree: Tree, files: list[Path]) -> Reading:
     if listed is None:
         listed = defaultdict(list)
         for path in files:
-            split = tree.split_of(path)
-            listed["train" if split in (None, "trainval") else split].append(path)
+            listed[or_train(tree.split_of(path))].append(path)
     for split, paths in listed.items():
         found = (_annotated(tree, path, split, reading.problems) for path in paths)
         reading.splits[split] = [item for item in found if item]

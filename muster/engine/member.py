@@ -14,7 +14,8 @@ import numpy as np
 
 from muster.contracts import ConfigError, Data, DataSpec, Example, Examples, Problem, Task, Trainer
 from muster.contracts.errors import some
-from muster.data.splits import standardise, with_validation
+from muster.data.sources import standardise
+from muster.data.splits import with_validation
 from muster.registry import entries
 
 log = logging.getLogger("muster")

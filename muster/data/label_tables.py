@@ -1,0 +1,149 @@
+"""CSV files that give each file its labels."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from muster.contracts import DataError, Problem
+from muster.data import tables
+from muster.data.splits import or_train, split_named
+from muster.data.tree import Tree, class_name, number
+
+Weights = Mapping[str, float]
+"""An item's classes, each with 1 or with its share."""
+
+_FILE = (
+    "file",
+    "filename",
+    "filepath",
+    "path",
+    "image",
+    "imagepath",
+    "imageid",
+    "video",
+    "name",
+    "id",
+)
+
+_MANY = ("labels", "classes", "tags", "categories")
+
+_LABEL = ("label", "class", "classname", "category", "target", *_MANY)
+
+_SPLIT = ("split", "set", "subset")
+
+
+def _keys(written: str) -> list[str]:
+    """A path's endings, longest first, with and then without its extension."""
+    parts = [part for part in re.split(r"[\\/]+", class_name(written)) if part not in ("", ".")]
+    endings = ["/".join(parts[start:]) for start in range(len(parts))]
+    return endings + [os.path.splitext(ending)[0] for ending in endings]
+
+
+def lists_files(path: Path, items: Sequence[Path]) -> bool:
+    """Whether a table is about the items at all, and not a stray."""
+    names = {key for item in items for key in _keys(item.name)}
+    cells = (cell for _, row in tables.rows(path)[:50] for cell in row if cell)
+    return any(names.intersection(_keys(cell)[-1:]) for cell in cells)
+
+
+def read(
+    tree: Tree, items: Sequence[Path], files: Sequence[Path], problems: list[Problem]
+) -> tuple[dict[str, dict[Path, Weights]], set[str]]:
+    by_key = defaultdict(list)
+    for known in items:
+        for key in dict.fromkeys(_keys(tree.name(known))):
+            by_key[key].append(known)
+    splits: dict[str, dict[Path, Weights]] = defaultdict(dict)
+    declared: set[str] = set()
+    listed: set[Path] = set()
+    for path in files:
+        table = _Table(path, by_key)
+        declared |= set(table.class_columns.values())
+        for line, row in table.body:
+            where = f"{tree.name(path)}, line {line}"
+            try:
+                split = table.split(row) or split_named(path.stem) or tree.split_of(path)
+                item = _find(row[table.file], by_key, tree, path, split)
+                own = table.weights(row)
+            except ValueError as error:
+                raise DataError(f"{path}, line {line}: {error}.") from None
+            listed |= {item} if item else set()
+            if item is None:
+                problems.append(Problem("missing file, left out", where, row[table.file]))
+            elif not own and not (table.many or table.class_columns):
+                problems.append(Problem("file without a label, left out", where, row[table.file]))
+            else:  # A file may have one row for each of its labels.
+                members = splits[or_train(split or tree.split_of(item, own))]
+                members[item] = {**members.get(item, {}), **own}
+    folders = {item.parent for item in listed}
+    for stray in (item for item in items if item not in listed and item.parent in folders):
+        problems.append(Problem("file without a label, left out", tree.name(stray), "in no table"))
+    return splits, declared
+
+
+def _find(
+    written: str, by_key: Mapping[str, list[Path]], tree: Tree, table: Path, split: str | None
+) -> Path | None:
+    if not written:
+        raise ValueError("it names no file")
+    found = next((by_key[key] for key in _keys(written) if key in by_key), [])
+    if len(found) > 1:
+        found = [item for item in found if item.parent == table.parent] or found
+        found = [item for item in found if split and tree.split_of(item) == split] or found
+    if len(found) > 1:
+        raise ValueError(f"{written!r} could be {tree.name(found[0])} or {tree.name(found[1])}")
+    return found[0] if found else None
+
+
+class _Table:
+    """A table's columns: a file, and either its labels or one number for each class."""
+
+    def __init__(self, path: Path, by_key: Mapping[str, list[Path]]) -> None:
+        rows = tables.rows(path)
+        heads = [[re.sub(r"[\W_]+", "", cell.lower()) for cell in row] for _, row in rows[:10]]
+        top = next(
+            (i for i, row in enumerate(heads) if len(row) > 1 and set(row) & set(_FILE)), None
+        )
+        if top is not None:
+            header, titles, body = heads[top], rows[top][1], rows[top + 1 :]
+        elif rows and len(rows[0][1]) == 2 and set(_keys(rows[0][1][0] or "?")) & by_key.keys():
+            header, titles, body = ["file", "label"], [], rows
+        else:
+            raise DataError(f"{path}: found no header with the columns file and label.")
+
+        def column(names: Sequence[str]) -> int | None:
+            return next((header.index(name) for name in names if name in header), None)
+
+        self.file, self._label, self._split = column(_FILE) or 0, column(_LABEL), column(_SPLIT)
+        self.many = self._label is not None and header[self._label] in _MANY
+        self.class_columns = {
+            position: class_name(title)
+            for position, title in enumerate(titles)
+            if self._label is None and title and header[position] not in (*_FILE, *_SPLIT)
+        }
+        if self._label is None and len(self.class_columns) < 2:
+            raise DataError(f"{path}: it needs a column `label`, or one column for each class.")
+        for line, row in body:
+            if any(row[len(header) :]):
+                raise DataError(f"{path}, line {line}: it has more cells than the header.")
+        self.body = [(line, row + [""] * (len(header) - len(row))) for line, row in body]
+
+    def split(self, row: Sequence[str]) -> str | None:
+        if self._split is None:
+            return None
+        if (name := split_named(row[self._split])) is None:
+            raise ValueError(f"the split {row[self._split]!r} is not train, val or test")
+        return name
+
+    def weights(self, row: Sequence[str]) -> Weights:
+        if self._label is not None:
+            names = re.split("[;|,]" if self.many else "[;|]", row[self._label])
+            return {class_name(name): 1.0 for name in names if name.strip()}
+        values = {name: number(row[i] or 0) for i, name in self.class_columns.items()}
+        if odd := [name for name, value in values.items() if not 0 <= value <= 1]:
+            raise ValueError(f"{odd[0]} is {values[odd[0]]:g}, but a class's column holds 0 to 1")
+        return {name: value for name, value in values.items() if value}
