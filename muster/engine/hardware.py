@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from muster.contracts import ConfigError, tf
@@ -57,6 +58,19 @@ def cpus(count: int) -> list[str]:
                 f"{present} CPU device(s). Use a new process."
             ) from None
     return [f"/CPU:{index}" for index in range(count)]
+
+
+@cache
+def spend_xla_greeting() -> None:
+    """XLA announces its first compilation whatever the log level. Let that be an unheard one."""
+    standard_error = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            tf.function(lambda x: x + 1, jit_compile=True, autograph=False)(tf.constant(0.0))
+    finally:
+        os.dup2(standard_error, 2)
+        os.close(standard_error)
 
 
 def cpu_has_bfloat16() -> bool:

@@ -40,6 +40,8 @@ class Runtime:
 def entered(config: Mapping[str, Any], trainer: Trainer) -> Iterator[Runtime]:
     """Finds the devices, and holds the precision policy and determinism for the block."""
     runtime = _resolve(config, trainer)
+    if runtime.xla:
+        hardware.spend_xla_greeting()
     policy = keras.mixed_precision.global_policy()
     mixed = "" if runtime.precision == "float32" else "mixed_"
     keras.mixed_precision.set_global_policy(mixed + runtime.precision)

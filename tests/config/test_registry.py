@@ -114,7 +114,9 @@ def test_a_misspelled_default_is_refused():
 
 def test_the_example_trains_as_a_script_and_its_run_finds_it_again():
     done = subprocess.run(
-        [sys.executable, EXAMPLE, "task=curve_fit", "run_dir=run"], capture_output=True, text=True
+        [sys.executable, EXAMPLE, "task=curve_fit", "run_dir=run", "trainer.xla=true"],
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     assert done.stderr == "note: Holding out 400 of 2000 training examples for validation.\n"
