@@ -36,8 +36,6 @@ def job_of_the_chief(job: Job, devices: Devices) -> Job:
 
 def checkpoint_of_the_chief(checkpoint: Checkpoint, devices: Devices) -> Checkpoint:
     """Only the chief needs to see the run's folder, or any pretrained weights."""
-    if devices.workers == 1:
-        return checkpoint
     weights, state = (
         safetensors.numpy.load(devices.from_chief(safetensors.numpy.save(arrays)))
         for arrays in (checkpoint.weights, checkpoint.state)

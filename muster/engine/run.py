@@ -79,13 +79,13 @@ def train(
         rate = Rate(job.config, job.per_update, job.sizes["train"])
         session = warm.session(job, active)
         checkpoint = _begin_from(checkpoint, job, session, is_chief)
-        progress = Progress(**checkpoint.progress)
+        progress = Progress(**checkpoint.progress) if checkpoint else Progress()
         if not session.traced:
             rehearse(job, session)
         rate.review(job.steps)
 
         stop = stack.enter_context(signals.caught())
-        sha256 = checkpoints.digest(checkpoint.weights) if progress.step else None
+        sha256 = checkpoints.digest(checkpoint.weights) if checkpoint and progress.step else None
         timing = _earlier_timing(folder)
         loop = Loop(
             job, session, rate, progress, recorder, observer, stop, sha256, timing, launched
@@ -126,17 +126,19 @@ def _plan(
 
 def _begin_from(
     checkpoint: Checkpoint | None, job: Job, session: Session, is_chief: bool
-) -> Checkpoint:
+) -> Checkpoint | None:
     """Gives every worker the chief's state: a checkpoint's, or that of step 0."""
-    with chief.refusing_together(session.runtime.devices):
+    devices = session.runtime.devices
+    with chief.refusing_together(devices):
         if checkpoint:
             log.info("Resuming from step %d.", checkpoint.progress["step"])
-        else:
-            if is_chief:
-                load_starting_weights(job, session)
-            checkpoint = Checkpoint(*session.raw_snapshot(), dataclasses.asdict(Progress()))
-    checkpoint = chief.checkpoint_of_the_chief(checkpoint, session.runtime.devices)
-    session.restore(checkpoint.weights, checkpoint.state)
+        elif is_chief:
+            load_starting_weights(job, session)
+    if devices.workers > 1:
+        own = checkpoint or Checkpoint(*session.raw_snapshot(), dataclasses.asdict(Progress()))
+        checkpoint = chief.checkpoint_of_the_chief(own, devices)
+    if checkpoint:
+        session.restore(checkpoint.weights, checkpoint.state)
     return checkpoint
 
 

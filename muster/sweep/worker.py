@@ -17,9 +17,10 @@ import threading
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
-from muster.contracts import MusterError
+from muster.contracts import MusterError, keras, tf
 from muster.engine import run
 from muster.engine.observer import Observer
 from muster.engine.warm import Warm
@@ -73,6 +74,7 @@ def _train(request: Mapping[str, Any], warm: Warm) -> dict[str, Any]:
     print(f"--- {request['config']['run_dir']}", flush=True)
     try:
         plugins.load(request["origin"]["plugins"])
+        _load_tensorflow()
         run.train(request["config"], request["origin"], _observer(request), warm)
     except MusterError as explained:
         error = str(explained)
@@ -83,6 +85,13 @@ def _train(request: Mapping[str, Any], warm: Warm) -> dict[str, Any]:
     logging.getLogger("muster").removeHandler(heard)
     sys.stdout.flush()
     return {"error": error, "warnings": heard.messages}
+
+
+@cache
+def _load_tensorflow() -> None:
+    """Its many objects stay for good, so the collection after each trial can skip them."""
+    _ = tf.__version__, keras.layers
+    gc.freeze()
 
 
 def _observer(request: Mapping[str, Any]) -> Observer:
