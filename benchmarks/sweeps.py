@@ -64,14 +64,14 @@ def memory(folder: Path) -> bool:
 
 
 def pruning(folder: Path) -> bool:
-    """The same 16 random learning rates, with and without median pruning."""
+    """The same 24 random learning rates, with and without median pruning."""
     search = ["task=detection", "data=scenes", "data.validation=48", "data.image_size=96"]
     search += ["trainer.steps=240", "trainer.batch_size=8", "trainer.eval_every=30"]
     search += [
         "schedule.warmup_steps=15",
         "trainer.pictures=0",
         "search=random",
-        "search.trials=16",
+        "search.trials=24",
     ]
     steps, best = {}, {}
     for prune in ("none", "median"):

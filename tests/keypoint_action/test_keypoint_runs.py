@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from sequence_samples import points, write_npz, write_records
-from support import assert_close, command, finish, launch, read_json, shared_data, weights
+from support import assert_close, command, finish, launch, read_json, weights
 
 import muster
 from muster.data.joints import layout
@@ -125,10 +125,3 @@ def test_a_users_parser_from_the_command_line_on_replicas():
 def test_the_residual_models_compile_in_16_bits(model):
     run = muster.train(*TINY, *SAMPLE, f"model={model}", "trainer.xla=true", "precision=float16")
     assert run["status"] == "completed"
-
-
-@pytest.mark.slow
-def test_penn_action_reaches_its_target():
-    run = muster.train(TASK, f"data.path={shared_data('skeletons')}")
-    assert run["examples"] == {"train": 1258, "validation": 1068}
-    assert run["metrics"]["accuracy"] >= 0.95

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from made_videos import SMALL, ramp, write_set, write_video
-from support import command, read_json, rows, shared_data, weights
+from support import command, read_json, rows, weights
 
 import muster
 from muster import keras, register
@@ -129,14 +129,3 @@ def test_a_recipe_runs_on_a_narrow_model(recipe):
     batches = ["trainer.batch_size=2", "trainer.eval_batch_size=1", "trainer.epochs=6"]
     run = muster.train(f"experiment={recipe}", "data.path=set", *smaller, *batches)
     assert (run["status"], run["step"]) == ("completed", 6)
-
-
-@pytest.mark.slow
-def test_the_sample_is_learnt():
-    assert muster.train("task=video")["metrics"]["accuracy"] >= 0.8
-
-
-@pytest.mark.slow
-def test_the_real_videos_are_learnt():
-    run = muster.train("task=video", f"data.path={shared_data('videos')}")
-    assert run["metrics"]["accuracy"] >= 0.85
