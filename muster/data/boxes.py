@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from muster.contracts.errors import some
 from muster.data import images
 from muster.data.images import ImageFile
 from muster.data.labelled import warn_of_lookalikes
+from muster.data.tree import Tree
 
 # Tools disagree on whether pixels count from 0 or 1, so a box this far outside is no fault.
 _SLACK = 1.0
@@ -23,13 +25,17 @@ _SLACK = 1.0
 
 @dataclass(frozen=True, slots=True)
 class Box:
-    """An object as its file states it. `edges` are ymin, xmin, ymax and xmax, in pixels."""
+    """An object as its file states it. `edges` are ymin, xmin, ymax and xmax, in pixels.
+
+    `mask` is its outline, if the reader was asked for one. It reaches the example unchecked.
+    """
 
     name: str
     edges: tuple[float, float, float, float]
     crowd: bool = False
     difficult: bool = False
     area: float | None = None
+    mask: Any = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +68,14 @@ class Reading:
     splits: dict[str, list[Annotated]] = field(default_factory=dict)
     class_ids: dict[str, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+
+
+class Format(Protocol):
+    """A module or an object that reads one format."""
+
+    def find(self, tree: Tree) -> list[Path]: ...
+
+    def read(self, tree: Tree, files: list[Path]) -> Reading: ...
 
 
 @dataclass(frozen=True)
@@ -152,7 +166,8 @@ def _example(
             kept.append(mended)
     edges = np.array([box.edges for box in kept], np.float64).reshape(-1, 4)
     areas = np.prod(edges[:, 2:] - edges[:, :2], axis=1)
-    return {
+    masks = [box.mask for box in kept]
+    return ({"masks": masks} if any(mask is not None for mask in masks) else {}) | {
         "image": file,
         "boxes": edges,
         "labels": np.array([labels[box.name] for box in kept], np.int32),

@@ -26,8 +26,11 @@ def find(tree: Tree) -> list[Path]:
     return [path for path in files if path.name.startswith("instances") or _is_coco(path)]
 
 
-def read(tree: Tree, files: list[Path]) -> Reading:
-    """A file's split is in its own name or its folder's. A lone file is for training."""
+def read(tree: Tree, files: list[Path], *, masks: bool = False) -> Reading:
+    """A file's split is in its own name or its folder's. A lone file is for training.
+
+    With `masks`, each box keeps its `segmentation`.
+    """
     by_split: dict[str, Path] = {}
     for path in files:
         split = or_train(split_named(path.stem) or tree.split_of(path))
@@ -40,7 +43,7 @@ def read(tree: Tree, files: list[Path]) -> Reading:
         by_split[split] = path
     reading = Reading()
     for split in sorted(by_split, key=("train", "validation", "test").index):
-        items = _read_file(tree, by_split[split], split, reading)
+        items = _read_file(tree, by_split[split], split, reading, masks)
         if split != "test" or any(item.boxes for item in items):
             reading.splits[split] = items
     return reading
@@ -51,7 +54,9 @@ def _is_coco(path: Path) -> bool:
     return sum(f'"{key}"' in text for key in ("images", "annotations", "categories")) >= 2
 
 
-def _read_file(tree: Tree, path: Path, split: str, reading: Reading) -> list[Annotated]:
+def _read_file(
+    tree: Tree, path: Path, split: str, reading: Reading, masks: bool
+) -> list[Annotated]:
     try:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -82,7 +87,7 @@ def _read_file(tree: Tree, path: Path, split: str, reading: Reading) -> list[Ann
                 reading.problems.append(Problem("missing image, left out", source, "not found"))
     for position, annotation in enumerate(content["annotations"]):
         with _located(path, "annotations", position):
-            box = _box(annotation, names)
+            box = _box(annotation, names, masks)
             if (image_id := _id(annotation["image_id"])) in boxes:
                 boxes[image_id].append(box)
             else:
@@ -111,7 +116,7 @@ def _categories(path: Path, categories: list[Any], class_ids: dict[str, int]) ->
     return names
 
 
-def _box(annotation: Any, names: dict[int, str]) -> Box:
+def _box(annotation: Any, names: dict[int, str], masks: bool) -> Box:
     if (category := _id(annotation["category_id"])) not in names:
         raise ValueError(f"category_id {category} is not among the categories")
     if not isinstance(annotation["bbox"], list) or len(annotation["bbox"]) != 4:
@@ -123,6 +128,7 @@ def _box(annotation: Any, names: dict[int, str]) -> Box:
         (y, x, y + height, x + width),
         crowd=flag(annotation.get("iscrowd")),
         area=area if area > 0 else None,
+        mask=annotation.get("segmentation") if masks else None,
     )
 
 

@@ -6,7 +6,6 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Annotated, Literal
 
 import numpy as np
@@ -25,7 +24,7 @@ from muster.registry import register
 Side = Annotated[int, Ge(32)]
 ImageSize = Side | tuple[Side, Side] | Literal["auto"]
 
-_FORMATS = {"Pascal VOC": voc_format, "COCO": coco_format}
+_FORMATS: dict[str, box_data.Format] = {"Pascal VOC": voc_format, "COCO": coco_format}
 _AUTO_SIDE = 384
 
 
@@ -42,7 +41,7 @@ def boxes(
     """
     if path is None:
         return scenes(image_size=image_size)
-    return _read(path, _FORMATS, image_size, trained)
+    return read_boxes(path, _FORMATS, image_size, trained)
 
 
 @register.data
@@ -53,7 +52,7 @@ def voc(trained: DataSpec | None, /, *, path: Path, image_size: ImageSize = "aut
         path: The data set's folder.
         image_size: As for `data=boxes`.
     """
-    return _read(path, {"Pascal VOC": voc_format}, image_size, trained)
+    return read_boxes(path, {"Pascal VOC": voc_format}, image_size, trained)
 
 
 @register.data
@@ -64,7 +63,7 @@ def coco(trained: DataSpec | None, /, *, path: Path, image_size: ImageSize = "au
         path: The data set's folder, or one of its JSON files.
         image_size: As for `data=boxes`.
     """
-    return _read(path, {"COCO": coco_format}, image_size, trained)
+    return read_boxes(path, {"COCO": coco_format}, image_size, trained)
 
 
 @register.data
@@ -91,9 +90,13 @@ def scenes(
     )
 
 
-def _read(
-    path: Path, formats: Mapping[str, ModuleType], image_size: ImageSize, trained: DataSpec | None
+def read_boxes(
+    path: Path,
+    formats: Mapping[str, box_data.Format],
+    image_size: ImageSize,
+    trained: DataSpec | None,
 ) -> Data:
+    """The data at `path`, which must be in exactly one of some formats."""
     if path.is_dir():
         tree = Tree(path)
         found = {name: files for name, module in formats.items() if (files := module.find(tree))}
