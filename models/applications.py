@@ -32,6 +32,9 @@ _FAMILIES = {
     "Xception": ("",),
 }
 BY_NAME = {f"keras_{f}{size}".lower(): f + size for f, sizes in _FAMILIES.items() for size in sizes}
+# As EfficientDet reads them: at the narrow ends of their blocks, and without the last convolution.
+_TRUNKS = {f"efficientnet_b{size}": f"EfficientNetB{size}" for size in range(8)}
+BY_NAME |= _TRUNKS
 
 
 def weights(
@@ -49,10 +52,11 @@ def weights(
     # Some applications number their layers by a counter, so only the order is the same.
     ours = model.get_layer("backbone/pixels").application
     pairs = zip(ours().weights, loaded.get_weights(), strict=True)
-    return {variable.name.rpartition(":")[0]: value for variable, value in pairs}
+    used = set(map(id, model.weights))
+    return {v.name.rpartition(":")[0]: value for v, value in pairs if id(v) in used}
 
 
-def _backbone(class_name: str) -> Callable[[tf.Tensor], Pyramid]:
+def _backbone(class_name: str, trunk: bool) -> Callable[[tf.Tensor], Pyramid]:
     def build(images: tf.Tensor) -> Pyramid:
         application = getattr(keras.applications, class_name)
         preprocess = importlib.import_module(application.__module__).preprocess_input
@@ -76,10 +80,10 @@ def _backbone(class_name: str) -> Callable[[tf.Tensor], Pyramid]:
         except ValueError as error:
             raise ConfigError(f"model.backbone: {class_name} refuses this input: {error}") from None
         entry.application = lambda: network  # in a function, or Keras would track it as a layer
-        return _pyramid(network, images.shape[1])
+        return (_block_ends if trunk else _pyramid)(network, images.shape[1])
 
     build.__name__ = build.__qualname__ = class_name
-    build.__doc__ = f"{class_name}, from keras.applications."
+    build.__doc__ = f"{class_name}{' up to its last block' * trunk}, from keras.applications."
     return build
 
 
@@ -102,5 +106,11 @@ def _pyramid(network: keras.Model, height: int) -> Pyramid:
     return pyramid | {top: network.output}
 
 
+def _block_ends(network: keras.Model, height: int) -> Pyramid:
+    """The output of an EfficientNet's last block at each stride."""
+    ends = (x.output for x in network.layers if x.name.endswith(("_add", "_project_bn")))
+    return {round(math.log2(height / end.shape[1])): end for end in ends}
+
+
 for _name, _class_name in BY_NAME.items():
-    register.backbone(name=_name)(_backbone(_class_name))
+    register.backbone(name=_name)(_backbone(_class_name, _name in _TRUNKS))

@@ -23,6 +23,19 @@ def batch_norm(name: str, **options: Any) -> keras.layers.Layer:
     return keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=name, **options)
 
 
+def separable(channels: int, name: str, bias: float = 0.0) -> keras.layers.Layer:
+    """A 3x3 convolution of each channel, and then a 1x1 over all."""
+    return keras.layers.SeparableConv2D(
+        channels,
+        3,
+        padding="same",
+        depthwise_initializer=keras.initializers.VarianceScaling(),
+        pointwise_initializer=keras.initializers.VarianceScaling(),
+        bias_initializer=keras.initializers.Constant(bias),
+        name=name,
+    )
+
+
 def upsampled(features: tf.Tensor, like: tf.Tensor, name: str) -> tf.Tensor:
     """Doubled by repetition, and cut to the size of `like`.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from muster.data.tree import Tree, class_name, flag, number, read_text
 
 _OTHER_TASKS = re.compile(r"(captions|person_keypoints|panoptic|stuff|image_info)_")
 
+Convert = Callable[[Path, dict[str, Any]], list[Any]]
+
 log = logging.getLogger("muster")
 
 
@@ -26,10 +28,13 @@ def find(tree: Tree) -> list[Path]:
     return [path for path in files if path.name.startswith("instances") or _is_coco(path)]
 
 
-def read(tree: Tree, files: list[Path], *, masks: bool = False) -> Reading:
+def read(
+    tree: Tree, files: list[Path], *, masks: bool = False, convert: Convert | None = None
+) -> Reading:
     """A file's split is in its own name or its folder's. A lone file is for training.
 
-    With `masks`, each box keeps its `segmentation`.
+    With `masks`, each box keeps its `segmentation`. `convert` gives the annotations of a file
+    in a related format, from its path and its content.
     """
     by_split: dict[str, Path] = {}
     for path in files:
@@ -43,7 +48,7 @@ def read(tree: Tree, files: list[Path], *, masks: bool = False) -> Reading:
         by_split[split] = path
     reading = Reading()
     for split in sorted(by_split, key=("train", "validation", "test").index):
-        items = _read_file(tree, by_split[split], split, reading, masks)
+        items = _read_file(tree, by_split[split], split, reading, masks, convert)
         if split != "test" or any(item.boxes for item in items):
             reading.splits[split] = items
     return reading
@@ -55,7 +60,7 @@ def _is_coco(path: Path) -> bool:
 
 
 def _read_file(
-    tree: Tree, path: Path, split: str, reading: Reading, masks: bool
+    tree: Tree, path: Path, split: str, reading: Reading, masks: bool, convert: Convert | None
 ) -> list[Annotated]:
     try:
         content = json.loads(read_text(path))
@@ -70,11 +75,13 @@ def _read_file(
     for key in ("images", "annotations", "categories"):
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
             raise DataError(f"{path} is not COCO JSON: it has no list {key!r}.")
+    if convert:
+        content["annotations"] = convert(path, content)
     names = _categories(path, content["categories"], reading.class_ids)
     boxes: dict[Any, list[Box]] = {}
     items = []
     for position, image in enumerate(content["images"]):
-        with _located(path, "images", position):
+        with located(path, "images", position):
             if _id(image["id"]) in boxes:
                 raise ValueError(f"the id {image['id']} is used twice")
             objects = boxes[_id(image["id"])] = []
@@ -86,7 +93,7 @@ def _read_file(
             else:
                 reading.problems.append(Problem("missing image, left out", source, "not found"))
     for position, annotation in enumerate(content["annotations"]):
-        with _located(path, "annotations", position):
+        with located(path, "annotations", position):
             box = _box(annotation, names, masks)
             if (image_id := _id(annotation["image_id"])) in boxes:
                 boxes[image_id].append(box)
@@ -101,7 +108,7 @@ def _categories(path: Path, categories: list[Any], class_ids: dict[str, int]) ->
     """This file's names by id. Adds new names to `class_ids`, which all splits share."""
     names: dict[int, str] = {}
     for position, category in enumerate(categories):
-        with _located(path, "categories", position):
+        with located(path, "categories", position):
             key, name = _id(category["id"]), class_name(category["name"])
             if not isinstance(key, int):
                 raise ValueError(f"the id {key!r} is not a whole number")
@@ -144,7 +151,8 @@ def _id(value: Any) -> int | str:
 
 
 @contextmanager
-def _located(path: Path, section: str, position: int) -> Iterator[None]:
+def located(path: Path, section: str, position: int) -> Iterator[None]:
+    """Turns the errors of reading one entry into a DataError that names it."""
     try:
         yield
     except KeyError as error:

@@ -16,13 +16,16 @@ from PIL import Image
 from muster.contracts import Example
 from muster.contracts.seeds import stream
 from muster.data.array_sets import ArraySet
+from muster.data.segments import bounds
 
 CLASSES = tuple("0123456789")
+STUFF = ("plain", "rows", "columns", "checks")
 SIDE = 128
 MOST_DIGITS = 6
 
 _FIRST_VALIDATION = 1400
 _HEIGHTS = (20, 48)
+_STROKE = 0.25  # the ink from which a pixel belongs to its digit
 
 
 @cache
@@ -50,10 +53,13 @@ def as_arrays() -> ArraySet:
 
 
 class Scenes:
-    """Light digits of many sizes and colours, on a mottled dark ground."""
+    """Light digits of many sizes and colours, each with its mask, on a mottled dark ground.
 
-    def __init__(self, split: str, count: int) -> None:
-        self._split, self._count = split, count
+    With `stuff`, the ground is cut into patterned regions, whose classes follow the digits'.
+    """
+
+    def __init__(self, split: str, count: int, stuff: bool = False) -> None:
+        self._split, self._count, self._stuff = split, count, stuff
 
     def __len__(self) -> int:
         return self._count
@@ -66,7 +72,8 @@ class Scenes:
         ground = Image.fromarray(rng.integers(0, 110, (5, 5, 3), np.uint8))
         pixels = np.array(ground.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
         taken = np.zeros((SIDE, SIDE), bool)
-        boxes, labels = [], []
+        boxes, labels, masks = [], [], []
+        regions = _regions(pixels, rng) if self._stuff else {}
         for pick in rng.integers(len(glyphs), size=rng.integers(2, MOST_DIGITS + 1)):
             ink = _ink(glyphs[pick], rng)
             height, width = ink.shape
@@ -78,8 +85,33 @@ class Scenes:
                     pixels[area] = cover * colour + (1 - cover) * pixels[area]
                     boxes.append((y, x, y + height, x + width))
                     labels.append(classes[pick])
+                    masks.append(np.zeros((SIDE, SIDE), bool))
+                    masks[-1][area] = ink > _STROKE
                     break
-        return {"image": pixels, "boxes": np.array(boxes, np.float64), "labels": np.array(labels)}
+        inked = np.any(masks, axis=0)
+        for label, region in regions.items():
+            if (mask := region & ~inked).any():
+                boxes.append(bounds(mask))
+                labels.append(label)
+                masks.append(mask)
+        return {
+            "image": pixels,
+            "boxes": np.array(boxes, np.float64),
+            "labels": np.array(labels),
+            "masks": masks,
+        }
+
+
+def _regions(pixels: np.ndarray, rng: np.random.Generator) -> dict[int, np.ndarray]:
+    """Paints two or three kinds of stuff, each around a point. Gives their areas by label."""
+    y, x = np.ogrid[:SIDE, :SIDE]
+    kinds = rng.permutation(len(STUFF))[: rng.integers(2, 4)]
+    centres = rng.uniform(0, SIDE, (len(kinds), 2))
+    nearest = np.argmin([(y - row) ** 2 + (x - column) ** 2 for row, column in centres], axis=0)
+    across, down = (np.sin(axis * rng.uniform(0.6, 1.0)) > 0 for axis in (y, x))
+    for number, kind in enumerate(kinds):
+        pixels[(nearest == number) & (False, across, down, across ^ down)[kind]] += 35
+    return {len(CLASSES) + int(kind): nearest == number for number, kind in enumerate(kinds)}
 
 
 def _ink(glyph: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -87,5 +119,5 @@ def _ink(glyph: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     height = round(np.exp(rng.uniform(*np.log(_HEIGHTS))))
     width = round(height * rng.uniform(0.85, 1.2))
     ink = np.asarray(Image.fromarray(glyph).resize((width, height), Image.Resampling.BICUBIC))
-    rows, columns = (np.flatnonzero((ink > 0.25).any(axis)) for axis in (1, 0))
+    rows, columns = (np.flatnonzero((ink > _STROKE).any(axis)) for axis in (1, 0))
     return ink[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1].clip(0, 1)

@@ -22,6 +22,9 @@ _BOMS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_MAP_FOLDER = re.compile(
+    r"(?!.*(image|img))(panoptic.*|stuff.*|segmentation(class|object).*|masks?)", re.IGNORECASE
+)
 
 
 class Tree:
@@ -63,6 +66,8 @@ class Tree:
         parts = [_fold(part) for part in re.split(r"[\\/]+", written.strip())]
         stem, suffix = os.path.splitext(parts[-1])
         found = self._images.get(stem if suffix in images.SUFFIXES else parts[-1], [])
+        if suffix != ".png":  # Then a label map of the same name is never the image.
+            found = [path for path in found if not self._is_map(path)]
         if len(found) < 2:
             return found[0] if found else None
 
@@ -70,6 +75,7 @@ class Tree:
             folders = [_fold(part) for part in path.parts[-2::-1]]
             return (
                 _shared(folders, parts[-2::-1]),
+                not self._is_map(path),
                 split is not None and self.split_of(path) == split,
                 _shared(path.parts[:-1], near.parts[:-1]),
                 path.parent == near.parent,
@@ -85,6 +91,10 @@ class Tree:
                 f"{self.name(second)}. Remove one, or name the folder in the annotation."
             )
         return best
+
+    def _is_map(self, path: Path) -> bool:
+        folders = Path(self.name(path)).parts[:-1]
+        return path.suffix.lower() == ".png" and any(map(_MAP_FOLDER.fullmatch, folders))
 
 
 def read_text(path: Path) -> str:

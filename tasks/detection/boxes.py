@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from muster.contracts import tf
+from muster.contracts import Batch, tf
 
 BACKGROUND = -1
 IGNORED = -2
@@ -29,22 +29,35 @@ def match(
     """For each image and anchor: the index of its object, BACKGROUND or IGNORED.
 
     Args:
-        anchors: [anchor, 4].
+        anchors: [anchor, 4], or [image, anchor, 4].
         objects: [image, object, 4], padded.
         present: [image, object], false for the padding.
         positive: The overlap from which an anchor belongs to its best object.
         negative: The overlap below which it is background.
     """
-    overlaps = tf.where(present[..., None], iou(objects[:, :, None], anchors), 0.0)
+    overlaps = tf.where(present[..., None], iou(objects[:, :, None], anchors[..., None, :, :]), 0.0)
     best = tf.reduce_max(overlaps, axis=1)
     nearest = tf.argmax(overlaps, axis=1, output_type=tf.int32)
     matches = tf.where(best >= positive, nearest, tf.where(best < negative, BACKGROUND, IGNORED))
     # Each object also claims its best anchor. Of two that claim the same, the first wins.
     count = objects.shape[1]
     favourite = tf.argmax(overlaps, axis=2, output_type=tf.int32)
-    claims = (favourite[..., None] == tf.range(anchors.shape[0])) & present[..., None]
+    claims = (favourite[..., None] == tf.range(anchors.shape[-2])) & present[..., None]
     claimant = tf.reduce_min(tf.where(claims, tf.range(count)[:, None], count), axis=1)
     return tf.where(claimant < count, claimant, matches)
+
+
+def assigned(batch: Batch, regions: tf.Tensor, matches: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each region's label, BACKGROUND or IGNORED, and the code that moves it onto its object."""
+    positive = matches >= 0
+    codes = encode(matched(batch["boxes"], matches), regions)
+    labels = tf.where(positive, matched(batch["labels"], matches), matches)
+    return labels, tf.where(positive[..., None], codes, 0.0)
+
+
+def matched(values: tf.Tensor, matches: tf.Tensor) -> tf.Tensor:
+    """The value of each region's object. A region without one gets the first object's."""
+    return tf.gather(values, tf.maximum(matches, 0), batch_dims=1)
 
 
 def encode(boxes: tf.Tensor, anchors: tf.Tensor) -> tf.Tensor:
@@ -60,6 +73,11 @@ def decode(codes: tf.Tensor, anchors: tf.Tensor) -> tf.Tensor:
     centre = anchor_centre + codes[..., :2] * anchor_size
     half = tf.exp(tf.minimum(codes[..., 2:], _LARGEST_LOG_RATIO)) * anchor_size / 2
     return tf.concat([centre - half, centre + half], axis=-1)
+
+
+def clipped(boxes: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """[image, ..., box, 4] cut to each image's height and width, given as [image, ..., 2]."""
+    return tf.minimum(tf.nn.relu(boxes), tf.concat([size, size], axis=-1)[..., None, :])
 
 
 def _centred(boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

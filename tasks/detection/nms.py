@@ -1,6 +1,10 @@
-"""Non-maximum suppression with static shapes, which XLA compiles."""
+"""Non-maximum suppression: the hard kind with static shapes, and the soft kind on the host."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
 
 from muster.contracts import tf
 from muster.tasks.detection.boxes import iou
@@ -17,11 +21,8 @@ def suppress(
 ) -> dict[str, tf.Tensor]:
     """The best detections of each image, after suppression within each class.
 
-    Taking the best box of any class, `limit` times, gives what suppressing each class in full
-    and then merging gives. But it compares only the boxes that are kept with the others.
-
     Args:
-        boxes: [image, anchor, 4].
+        boxes: [image, anchor, 4], or [image, anchor, class, 4].
         scores: [image, anchor, class].
         candidates: How many of each class's best boxes take part.
         score_threshold: Scores must be above this.
@@ -31,9 +32,31 @@ def suppress(
     Returns:
         `boxes`, `scores` and `labels`, best first and padded with zeros, and their `count`.
     """
-    images, anchors, _ = scores.shape
+    images, anchors, classes = scores.shape
     scores, origins = tf.math.top_k(tf.transpose(scores, [0, 2, 1]), min(candidates, anchors))
+    if boxes.shape.rank == 4:
+        boxes = tf.reshape(boxes, [images, anchors * classes, 4])
+        origins = origins * classes + tf.range(classes)[:, None]
     scores = tf.where(scores > score_threshold, scores, 0.0)
+    return keep_best(boxes, origins, scores, iou_threshold, limit)
+
+
+def keep_best(
+    boxes: tf.Tensor, origins: tf.Tensor, scores: tf.Tensor, iou_threshold: float, limit: int
+) -> dict[str, tf.Tensor]:
+    """`suppress`, for candidates that are already sorted into groups.
+
+    Taking the best box of any group, `limit` times, gives what suppressing each group in full
+    and then merging gives. But it compares only the boxes that are kept with the others.
+
+    Args:
+        boxes: [image, box, 4].
+        origins: [image, group, candidate], each an index of a box.
+        scores: The candidates'. Zero marks padding.
+        iou_threshold: As for `suppress`.
+        limit: The same.
+    """
+    images = scores.shape[0]
     rows = tf.range(images)
 
     def take_best(
@@ -62,7 +85,7 @@ def suppress(
     *_, kept = tf.while_loop(
         lambda slot, _scores, tops, _kept: (slot < limit) & (tf.reduce_max(tops) > 0),
         take_best,
-        (tf.constant(0), scores, scores[..., 0], tf.zeros([images, limit, 6])),
+        (tf.constant(0), scores, tf.reduce_max(scores, axis=2), tf.zeros([images, limit, 6])),
         parallel_iterations=1,
     )
     return {
@@ -71,3 +94,34 @@ def suppress(
         "labels": tf.cast(kept[..., 5], tf.int32),
         "count": tf.reduce_sum(tf.cast(kept[..., 4] > 0, tf.int32), axis=1),
     }
+
+
+def best_pairs(boxes: tf.Tensor, scores: tf.Tensor, candidates: int) -> dict[str, tf.Tensor]:
+    """Each image's best pairs of an anchor and a class, for `soften`."""
+    images, anchors, classes = scores.shape
+    best, pairs = tf.math.top_k(
+        tf.reshape(scores, [images, -1]), min(candidates, anchors * classes)
+    )
+    found = tf.gather(boxes, pairs // classes, batch_dims=1)
+    return {"boxes": found, "scores": best, "labels": pairs % classes}
+
+
+def soften(
+    candidates: Mapping[str, np.ndarray], *, sigma: float, score_threshold: float, limit: int
+) -> dict[str, np.ndarray]:
+    """One image's detections, best first. Each lowers the scores of its class by their overlap."""
+    alive = candidates["scores"] > score_threshold
+    boxes, scores, labels = (candidates[name][alive] for name in ("boxes", "scores", "labels"))
+    areas = np.prod(boxes[:, 2:] - boxes[:, :2], axis=1)
+    kept: dict[int, float] = {}
+    while len(kept) < limit and scores.max(initial=0) > score_threshold:
+        best = int(scores.argmax())
+        kept[best], scores[best] = scores[best], 0
+        rivals = np.flatnonzero(labels == labels[best])
+        low = np.maximum(boxes[rivals, :2], boxes[best, :2])
+        both = np.prod((np.minimum(boxes[rivals, 2:], boxes[best, 2:]) - low).clip(0), axis=1)
+        overlap = both / np.maximum(areas[rivals] + areas[best] - both, 1e-12)
+        scores[rivals] *= np.exp(-(overlap**2) / sigma)
+    order = np.array(list(kept), int)
+    final = np.array(list(kept.values()), np.float32)
+    return {"boxes": boxes[order], "scores": final, "labels": labels[order]}

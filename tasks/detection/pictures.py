@@ -1,16 +1,18 @@
-"""Draws an image twice: with its true boxes, and with the predicted ones."""
+"""Draws an image twice: with its true boxes and masks, and with the predicted ones."""
 
 from __future__ import annotations
 
 import colorsys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from muster.contracts import Example
-from muster.data import images
+from muster.data import images, segments
 from muster.tasks.detection.examples import Truth
+from muster.tasks.detection.scoring import Found
 
 LOWEST_SCORE = 0.3
 
@@ -20,9 +22,13 @@ _GAP = 6
 
 
 def side_by_side(
-    example: Example, prediction: Mapping[str, np.ndarray], classes: Sequence[str]
+    example: Example,
+    found: Found,
+    classes: Sequence[str],
+    masks: Sequence[Any] | None = None,
+    heading: str = f"predicted, score {LOWEST_SCORE} or more",
 ) -> np.ndarray:
-    """The truth on the left, and the confident predictions on the right."""
+    """The truth, with its `masks` if given, on the left. The confident predictions on the right."""
     size = np.array(images.size_of(example["image"]))
     scale = _SIDE / size.max()
     height, width = np.maximum(np.round(size * scale), 1).astype(int).tolist()
@@ -30,23 +36,41 @@ def side_by_side(
 
     truth = Truth.of(example)
     marks = np.where(truth.crowd, " (crowd)", np.where(truth.difficult, " (difficult)", ""))
-    shown = np.flatnonzero(prediction["scores"] >= LOWEST_SCORE)[::-1]  # the best on top
-    scores = [f": {score:.2f}" for score in prediction["scores"][shown]]
+    shown = np.flatnonzero(found["scores"] >= LOWEST_SCORE)[::-1]  # the best on top
     panels = {
-        "truth": (truth.boxes, truth.labels, marks.tolist()),
-        f"predicted, score {LOWEST_SCORE} or more": (
-            prediction["boxes"][shown],
-            prediction["labels"][shown],
-            scores,
+        "truth": (truth.boxes, truth.labels, marks.tolist(), masks or []),
+        heading: (
+            found["boxes"][shown],
+            found["labels"][shown],
+            [f": {score:.2f}" if score < 1 else "" for score in found["scores"][shown]],
+            [found["masks"][i] for i in shown] if "masks" in found else [],
         ),
     }
     sheet = Image.new("RGB", (2 * width + _GAP, height + _TITLE), "white")
-    for column, (title, (boxes, labels, notes)) in enumerate(panels.items()):
+    for column, (title, (boxes, labels, notes, outlines)) in enumerate(panels.items()):
         captions = [classes[label] + note for label, note in zip(labels, notes, strict=True)]
+        panel = _with_boxes(_with_masks(photo, outlines, labels), boxes * scale, labels, captions)
         left = column * (width + _GAP)
-        sheet.paste(_with_boxes(photo, boxes * scale, labels, captions), (left, _TITLE))
+        sheet.paste(panel, (left, _TITLE))
         ImageDraw.Draw(sheet).text((left + 2, 2), title, "black", ImageFont.load_default(13))
     return np.asarray(sheet)
+
+
+def _colour(label: int) -> tuple[int, ...]:
+    hue = label * 0.618 % 1  # The golden ratio keeps neighbouring classes' colours apart.
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.6, 1.0))
+
+
+def _with_masks(photo: Image.Image, masks: Sequence[Any], labels: np.ndarray) -> Image.Image:
+    """Tints each mask, and draws its edge."""
+    panel = photo.copy()
+    for mask, label in zip(masks, labels, strict=False):
+        if mask is not None:
+            full = Image.fromarray(segments.decoded(mask) * np.uint8(255))
+            area = full.resize(photo.size, Image.Resampling.NEAREST)
+            panel.paste(_colour(label), mask=area.point(lambda value: value * 0.45))
+            panel.paste("white", mask=area.filter(ImageFilter.FIND_EDGES))
+    return panel
 
 
 def _with_boxes(
@@ -55,8 +79,7 @@ def _with_boxes(
     panel = photo.copy()
     draw, font = ImageDraw.Draw(panel), ImageFont.load_default(14)
     for (top, left, bottom, right), label, caption in zip(boxes, labels, captions, strict=True):
-        hue = label * 0.618 % 1  # The golden ratio keeps neighbouring classes' colours apart.
-        colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.6, 1.0))
+        colour = _colour(label)
         draw.rectangle((left, top, right, bottom), outline=colour, width=2)
         corner = (left + 1, max(top - 16, 0))
         draw.rectangle(draw.textbbox(corner, caption, font), fill=colour)

@@ -24,7 +24,7 @@ from muster.registry import register
 Side = Annotated[int, Ge(32)]
 ImageSize = Side | tuple[Side, Side] | Literal["auto"]
 
-_FORMATS: dict[str, box_data.Format] = {"Pascal VOC": voc_format, "COCO": coco_format}
+FORMATS: dict[str, box_data.Format] = {"Pascal VOC": voc_format, "COCO": coco_format}
 _AUTO_SIDE = 384
 
 
@@ -41,7 +41,7 @@ def boxes(
     """
     if path is None:
         return scenes(image_size=image_size)
-    return read_boxes(path, _FORMATS, image_size, trained)
+    return read_boxes(path, FORMATS, image_size, trained)
 
 
 @register.data

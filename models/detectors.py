@@ -1,0 +1,124 @@
+"""What all detectors are made of: a backbone, a neck, anchors, and heads that levels share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Le, MinLen
+
+from muster.contracts import ConfigError, keras, tf
+from muster.contracts.bounds import Positive, PositiveInt
+from muster.models import backbones
+from muster.models.anchors import anchor_boxes
+from muster.models.bifpn import bifpn
+from muster.models.blocks import standardised
+from muster.models.blueprint import Blueprint
+from muster.models.fpn import fpn
+from muster.models.pretrained import Source
+from muster.models.resnet import Pyramid
+
+MinLevel = Annotated[int, Ge(2), Le(5)]
+Neck = Literal["fpn", "bifpn"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detector(Blueprint):
+    """The settings of every detector.
+
+    Args:
+        backbone: See `muster list backbone`.
+        pretrained: For a ResNet, timm's weights: a name on the Hugging Face hub, or a safetensors
+            file. For a Keras application or an EfficientNet, `imagenet` or an .h5 file.
+        frozen_level: Freezes the backbone up to this level: 1 is the stem, and 5 all of it.
+        frozen_batch_norm: Freezes the backbone's batch norms, which small batches would spoil.
+        neck: `fpn` mixes the levels from the top down, and `bifpn` both ways.
+        neck_depth: Layers of a BiFPN. `auto` is 2.
+        fusion: How a BiFPN adds maps: with learnt weights (`fast`), or as a plain `sum`.
+        channels: Width of the pyramid and the heads.
+        min_level: The finest level, whose stride is 2 to this power.
+        max_level: The coarsest. `auto` is the first whose anchors span the image, up to 7.
+        anchor_scale: Side of a level's smallest anchor, in strides.
+        anchor_octaves: Anchor sizes on each level.
+        anchor_ratios: Anchor widths over heights.
+    """
+
+    backbone: backbones.Name = "resnet10_slim"
+    pretrained: Source | None = None
+    frozen_level: backbones.Level = 0
+    frozen_batch_norm: bool = False
+    neck: Neck = "fpn"
+    neck_depth: PositiveInt | Literal["auto"] = "auto"
+    fusion: Literal["fast", "sum"] = "fast"
+    channels: PositiveInt = 48
+    min_level: MinLevel = 3
+    max_level: Annotated[int, Ge(2), Le(9)] | Literal["auto"] = "auto"
+    anchor_scale: Positive = 2.5
+    anchor_octaves: PositiveInt = 3
+    anchor_ratios: Annotated[Sequence[Positive], MinLen(1)] = (0.5, 1.0, 2.0)
+
+    def __post_init__(self) -> None:
+        if len(self.spec.input_shape) != 3 or not self.spec.classes:
+            raise ConfigError(f"A detector needs images and classes, but the data is {self.spec}.")
+        if not self.levels:
+            raise ConfigError(
+                f"model.max_level={self.max_level} is below model.min_level={self.min_level}."
+            )
+        for name in ("neck_depth", "fusion"):
+            if self.neck == "fpn" and (value := getattr(self, name)) != getattr(Detector, name):
+                raise ConfigError(
+                    f"model.{name}={value} is for model.neck=bifpn. "
+                    f"With an FPN, set model.{name}={getattr(Detector, name)}."
+                )
+        if self.neck == "bifpn" and len(self.levels) < 2:
+            raise ConfigError("model.neck=bifpn needs two levels. Raise model.max_level.")
+
+    @property
+    def levels(self) -> range:
+        if self.max_level != "auto":
+            return range(self.min_level, self.max_level + 1)
+        largest = self.anchor_scale * 2 ** (1 - 1 / self.anchor_octaves)
+        spanning = math.ceil(math.log2(max(self.spec.input_shape[:2]) / largest))
+        lowest = self.min_level + (self.neck == "bifpn")
+        return range(self.min_level, max(min(spanning, 7), lowest) + 1)
+
+    def pyramid(self) -> tuple[tf.Tensor, Pyramid]:
+        """The model's input, and the neck's maps of it."""
+        images = keras.Input(self.spec.input_shape, name="images")
+        features = backbones.features(
+            self.backbone, images, standardised(images), self.frozen_level, self.frozen_batch_norm
+        )
+        for level in range(self.min_level, min(max(features), self.levels[-1]) + 1):
+            expected = [math.ceil(side / 2**level) for side in self.spec.input_shape[:2]]
+            if level not in features or features[level].shape[1:3] != expected:
+                raise ConfigError(
+                    f"model.backbone={self.backbone} has no map of {expected} cells at level "
+                    f"{level}. It may need an image size that divides by 32, or not pad as a "
+                    "detector needs."
+                )
+        if self.neck == "fpn":
+            return images, fpn(features, self.levels, self.channels)
+        depth = 2 if self.neck_depth == "auto" else self.neck_depth
+        return images, bifpn(features, self.levels, self.channels, depth, self.fusion == "fast")
+
+    def per_anchor(
+        self, pyramid: Pyramid, values: int, output: Callable[[int], keras.layers.Layer], name: str
+    ) -> tf.Tensor:
+        """`values` numbers for each anchor, by one `output` layer of the width that it is told."""
+        per_cell = self.anchor_octaves * len(self.anchor_ratios)
+        layer, flat = output(per_cell * values), []
+        for level, x in pyramid.items():
+            shape = (x.shape[1] * x.shape[2] * per_cell, values)
+            flat.append(keras.layers.Reshape(shape, name=f"{name}/flat{level}")(layer(x)))
+        return keras.layers.Concatenate(1, name=f"{name}/all")(flat) if len(flat) > 1 else flat[0]
+
+    def finished(self, model: keras.Model) -> keras.Model:
+        """The model with its anchors, and with its pretrained weights on offer."""
+        shape = self.spec.input_shape
+        model.anchors = anchor_boxes(
+            shape[:2], self.levels, self.anchor_scale, self.anchor_octaves, self.anchor_ratios
+        )
+        backbones.offer_weights(model, self.backbone, self.pretrained, shape)
+        return model

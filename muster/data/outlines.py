@@ -1,0 +1,125 @@
+"""Checks the masks that a reader has passed on with its boxes."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from muster.contracts import Data, DataError, Example, Problem
+from muster.data import coco, segments
+from muster.data.boxes import Reading
+from muster.data.segments import Segment
+from muster.data.tree import Tree, number
+
+
+class CocoWithMasks:
+    """The COCO format, read with its segmentations."""
+
+    def find(self, tree: Tree) -> list[Path]:
+        return coco.find(tree)
+
+    def read(self, tree: Tree, files: list[Path]) -> Reading:
+        return coco.read(tree, files, masks=True)
+
+
+def checked(data: Data) -> Data:
+    """The data with each unusable mask named, and replaced by None. Its box stays."""
+    splits: dict[str, Any] = dict(data.splits)
+    if not any(any(example.get("masks", ())) for split in splits.values() for example in split):
+        return dataclasses.replace(data, splits={n: list(map(_bare, s)) for n, s in splits.items()})
+    problems, sha = list(data.problems), hashlib.sha256(str(data.fingerprint).encode())
+    for name, split in sorted(splits.items()):
+        splits[name] = [_example(example, data.spec.classes, problems, sha) for example in split]
+    return dataclasses.replace(data, splits=splits, problems=problems, fingerprint=sha.hexdigest())
+
+
+def _bare(example: Example) -> Example:
+    return {name: value for name, value in example.items() if name != "masks"}
+
+
+def _example(
+    example: Example, classes: tuple[str, ...], problems: list[Problem], sha: Any
+) -> Example:
+    file, boxes, area = example["image"], example["boxes"], example["area"].copy()
+    masks: list[Any] = []
+    for i, given in enumerate(example.get("masks", [None] * len(boxes))):
+        try:
+            mask, rle = _mask(given, file.size)
+        except (ValueError, DataError) as error:
+            y0, x0, y1, x1 = boxes[i]
+            place = f"{classes[example['labels'][i]]} at x {x0:g} to {x1:g}, y {y0:g} to {y1:g}"
+            kind = "object without a usable mask, kept as a box"
+            problems.append(Problem(kind, str(file.path), f"{place}: {error}"))
+            mask = None
+        else:
+            sha.update(rle["counts"])
+            if area[i] == np.prod(boxes[i, 2:] - boxes[i, :2]):  # none was stated
+                area[i] = segments.area(rle)
+        masks.append(mask)
+    return {**example, "masks": masks, "area": area}
+
+
+def _mask(given: Any, size: tuple[int, int]) -> tuple[Any, segments.Rle]:
+    """The mask to keep, and its RLE. Raises ValueError with the fault."""
+    if isinstance(given, Mapping):
+        rle = _rle(given, size)
+    elif isinstance(given, Segment):
+        rle = segments.as_rle(given, size)
+    else:
+        rle = segments.as_rle(_polygons(given, size), size)
+    if not segments.area(rle):
+        raise ValueError("it covers no pixel")
+    return rle, rle
+
+
+def _rle(given: Mapping[str, Any], size: tuple[int, int]) -> segments.Rle:
+    stated, counts = given.get("size"), given.get("counts")
+    if not isinstance(stated, list) or tuple(map(number, stated)) != size:
+        raise ValueError(f"its RLE has the size {stated}, but the image {list(size)}")
+    if isinstance(counts, str):
+        counts = _runs(counts)
+    elif isinstance(counts, list):
+        counts = [int(number(count)) for count in counts]
+    if not isinstance(counts, list) or min(counts, default=-1) < 0:
+        raise ValueError("its RLE has no valid counts")
+    if sum(counts) != size[0] * size[1]:
+        raise ValueError(f"its RLE covers {sum(counts)} pixels, not {size[0] * size[1]}")
+    return segments.as_rle({"size": list(size), "counts": counts}, size)
+
+
+def _runs(text: str) -> list[int]:
+    """Compressed counts as numbers, which the codec would use without checking their sum.
+
+    A number is written in digits of five bits, lowest first, each a character from "0" with a
+    sixth bit for "more follows". From the fourth on, it is the difference from the last but one.
+    """
+    runs: list[int] = []
+    value = shift = 0
+    for code in (ord(character) - 48 for character in text):
+        if not 0 <= code < 64 or shift > 60:
+            raise ValueError("its RLE has no valid counts")
+        value, shift = value | (code & 31) << shift, shift + 5
+        if code < 32:
+            signed = value - (code >> 4 << shift)
+            runs.append(signed + (runs[-2] if len(runs) > 2 else 0))
+            value = shift = 0
+    return runs
+
+
+def _polygons(given: Any, size: tuple[int, int]) -> list[np.ndarray]:
+    if not isinstance(given, list) or not given:
+        raise ValueError("it has no segmentation")
+    parts = given if all(isinstance(part, list) for part in given) else [given]
+    polygons = [np.array([x if type(x) is float else number(x) for x in part]) for part in parts]
+    if any(len(polygon) % 2 for polygon in polygons):
+        raise ValueError("a polygon has an odd count of coordinates")
+    if not all((np.abs(polygon) < 4 * max(size)).all() for polygon in polygons):
+        raise ValueError("a polygon lies far outside the image")
+    if not (polygons := [polygon for polygon in polygons if len(polygon) >= 6]):
+        raise ValueError("no polygon has three points")
+    return polygons

@@ -1,0 +1,5 @@
+"""Instance segmentation with Mask R-CNN."""
+
+from muster.tasks.instance import sources, task
+
+__all__ = ["sources", "task"]

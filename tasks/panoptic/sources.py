@@ -1,0 +1,56 @@
+"""Data sources for panoptic segmentation."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+from muster.contracts import Data, DataError, DataSpec
+from muster.contracts.bounds import PositiveInt
+from muster.data import digits, outlines
+from muster.data.panoptic import CocoPanoptic
+from muster.data.segments import stuff_of, things_of
+from muster.registry import register
+from muster.tasks.detection.sources import ImageSize, read_boxes, scenes
+
+
+@register.data
+def segments(
+    trained: DataSpec | None, /, *, path: Path | None = None, image_size: ImageSize = "auto"
+) -> Data:
+    """Things and stuff, in COCO's panoptic format. Without a path, the scenes with stuff.
+
+    Args:
+        path: A data set's folder, or one of its JSON files.
+        image_size: As for `data=boxes`.
+    """
+    if path is None:
+        return stuff_scenes(image_size=image_size)
+    reader = CocoPanoptic()
+    data = outlines.checked(read_boxes(path, {"COCO": reader}, image_size, trained))
+    if trained and (both := set(things_of(trained)) & set(reader.stuff)):
+        raise DataError(f"data.path={path}: {min(both)!r} is stuff here, but a thing in the run.")
+    stuff = list(stuff_of(trained)) if trained else reader.stuff
+    spec = dataclasses.replace(data.spec, facts={**data.spec.facts, "stuff": stuff})
+    return dataclasses.replace(data, spec=spec)
+
+
+@register.data
+def stuff_scenes(
+    *, train: PositiveInt = 20000, validation: PositiveInt = 200, image_size: ImageSize = "auto"
+) -> Data:
+    """The digit scenes, on a ground of patterned regions.
+
+    Args:
+        train: Number of training scenes.
+        validation: Number of validation scenes.
+        image_size: As for `data=scenes`.
+    """
+    plain = scenes(train=train, validation=validation, image_size=image_size)
+    facts = {**plain.spec.facts, "stuff": list(digits.STUFF)}
+    return Data(
+        DataSpec(plain.spec.input_shape, digits.CLASSES + digits.STUFF, facts=facts),
+        {name: digits.Scenes(name, len(split), stuff=True) for name, split in plain.splits.items()},
+        "digit scenes with stuff",
+        fingerprint=f"stuff-{plain.fingerprint}",
+    )
