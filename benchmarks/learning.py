@@ -22,6 +22,14 @@ CASES = {
         "trainer.batch_size=8",
         {"AP50": 0.85, "AP": 0.50},
     ),
+    "efficientdet": ("task=detection model=efficientdet", {"AP50": 0.80}),
+    "bccd_bifpn": (
+        "task=detection model=efficientdet_r18 data.path={data}/bccd trainer.steps=800 "
+        "trainer.batch_size=8",
+        {"AP50": 0.85},
+    ),
+    "instance": ("task=instance", {"mask_AP": 0.40}),
+    "panoptic": ("task=panoptic", {"PQ": 0.55}),
     "digits": ("task=classification", {"accuracy": 0.90}),
     "flowers": ("task=classification model=resnet18 data.path={data}/images", {"accuracy": 0.85}),
     "fashion": (f"task=classification data.path={FASHION}", {"accuracy": 0.91}),

@@ -57,7 +57,7 @@ def fast_fusion() -> type:
             self.shares = self.add_weight("shares", [len(shapes)], initializer="ones")
 
         @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-        def call(self, maps: Sequence[tf.Tensor]) -> tf.Tensor:
+        def call(self, maps: Sequence[tf.Tensor], **_: object) -> tf.Tensor:
             shares = tf.nn.relu(self.shares)
             shares = tf.unstack(shares / (tf.reduce_sum(shares) + 1e-4))
             first, *rest = (share * x for share, x in zip(shares, maps, strict=True))

@@ -31,6 +31,14 @@ TINY_DETECTOR = [
     "trainer.steps=4",
     "trainer.eval_every=4",
 ]
+TINY_TWO_STAGE = [
+    *TINY_DETECTOR[2:],
+    "model.proposals=8",
+    "model.rois=8",
+    "model.box_units=8",
+    "model.mask_crop=4",
+    "task.max_detections=20",
+]
 
 
 def shared_data(name):

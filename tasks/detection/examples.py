@@ -89,7 +89,7 @@ class Placement:
     @property
     def shown(self) -> np.ndarray:
         """The part of the canvas that the image fills."""
-        return np.minimum(self.scaled, self.canvas)
+        return np.asarray(np.minimum(self.scaled, self.canvas))
 
     def boxes(self, boxes: np.ndarray) -> np.ndarray:
         """Boxes of the image, on the canvas."""

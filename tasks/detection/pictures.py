@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import colorsys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,12 @@ def side_by_side(
     classes: Sequence[str],
     masks: Sequence[Any] | None = None,
     heading: str = f"predicted, score {LOWEST_SCORE} or more",
+    stuff: Container[str] = (),
 ) -> np.ndarray:
-    """The truth, with its `masks` if given, on the left. The confident predictions on the right."""
+    """The truth, with its `masks` if given, on the left. The confident predictions on the right.
+
+    A region of `stuff` gets no box.
+    """
     size = np.array(images.size_of(example["image"]))
     scale = _SIDE / size.max()
     height, width = np.maximum(np.round(size * scale), 1).astype(int).tolist()
@@ -49,11 +53,21 @@ def side_by_side(
     sheet = Image.new("RGB", (2 * width + _GAP, height + _TITLE), "white")
     for column, (title, (boxes, labels, notes, outlines)) in enumerate(panels.items()):
         captions = [classes[label] + note for label, note in zip(labels, notes, strict=True)]
+        boxes = boxes.astype(float)
+        for i, (label, outline) in enumerate(zip(labels, outlines, strict=False)):
+            if classes[label] in stuff and outline is not None:
+                boxes[i] = np.tile(_middle(segments.decoded(outline)), 2)
         panel = _with_boxes(_with_masks(photo, outlines, labels), boxes * scale, labels, captions)
         left = column * (width + _GAP)
         sheet.paste(panel, (left, _TITLE))
         ImageDraw.Draw(sheet).text((left + 2, 2), title, "black", ImageFont.load_default(13))
     return np.asarray(sheet)
+
+
+def _middle(mask: np.ndarray) -> np.ndarray:
+    """The mask's pixel that is nearest to its centre."""
+    pixels = np.argwhere(mask)
+    return np.asarray(pixels[np.square(pixels - pixels.mean(axis=0)).sum(axis=1).argmin()])
 
 
 def _colour(label: int) -> tuple[int, ...]:

@@ -37,8 +37,10 @@ def in_boxes(
     for slot, mask in enumerate(masks):
         if mask is not None:
             pixels = segments.as_array(mask, (place.size[0], place.size[1])) * np.uint8(255)
-            source = Image.fromarray(pixels)
-            squares[slot] = place.crop(source, boxes[slot], (side, side), Image.Resampling.BILINEAR)
+            part = place.crop(
+                Image.fromarray(pixels), boxes[slot], (side, side), Image.Resampling.BILINEAR
+            )
+            squares[slot] = np.asarray(part)
             known[slot] = True
     return {"masks": squares, "has_mask": known}
 

@@ -86,7 +86,7 @@ def roi_align(pyramid: Mapping[int, tf.Tensor], regions: tf.Tensor, side: int) -
     Each cell is one bilinear sample at its centre. A level's cell `i` lies at pixel `i` strides.
     """
     levels, maps = zip(*sorted(pyramid.items()), strict=True)
-    images, count, channels = *regions.shape[:2], maps[0].shape[-1]
+    (images, count, _), channels = regions.shape, maps[0].shape[-1]
     root = tf.sqrt(tf.reduce_prod(regions[..., 2:] - regions[..., :2], axis=-1))
     wanted = _CANONICAL_LEVEL + tf.floor(tf.math.log(root / _CANONICAL_SIDE) / tf.math.log(2.0))
     level = tf.clip_by_value(wanted, levels[0], levels[-1])

@@ -225,4 +225,5 @@ class Instance(ObjectTask):
 
     def picture(self, example: Example, prediction: Any, spec: DataSpec) -> np.ndarray:
         masks = host.rles_of(example) if self.masks else None
-        return pictures.side_by_side(example, self.found(prediction), spec.classes, masks)
+        found, stuff = self.found(prediction), segments.stuff_of(spec)
+        return pictures.side_by_side(example, found, spec.classes, masks, stuff=stuff)

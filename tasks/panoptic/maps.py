@@ -31,7 +31,7 @@ class Segmented:
     def semantic(self, things: int) -> np.ndarray:
         """Each pixel's semantic label, where the first `things` classes are things."""
         own = np.where(self.labels < things, THING, self.labels - things + SEMANTIC_OFFSET)
-        return np.array([VOID, *own], np.int32)[self.ids]
+        return np.take(np.array([VOID, *own], np.int32), self.ids)
 
     def as_found(self) -> Found:
         """The segments that have pixels, as detections."""

@@ -146,7 +146,8 @@ class Panoptic(Instance):
 
     def picture(self, example: Example, prediction: Any, spec: DataSpec) -> np.ndarray:
         merged = self.found(prediction)["panoptic"].as_found()
-        return pictures.side_by_side(example, merged, spec.classes, rles_of(example), "predicted")
+        masks, stuff = rles_of(example), stuff_of(spec)
+        return pictures.side_by_side(example, merged, spec.classes, masks, "predicted", stuff)
 
 
 def resized(logits: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:

@@ -135,6 +135,7 @@ PLAIN = [
     novograd,
 ]
 FORMULAS = {formula.__name__: formula for formula in PLAIN} | {
+    "sgd_or_adam": sgd,
     "adamw": decoupled(adam),
     "sgdw": decoupled(sgd),
     "lion": decoupled(lion),
