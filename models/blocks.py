@@ -24,13 +24,17 @@ def batch_norm(name: str, **options: Any) -> keras.layers.Layer:
 
 
 def separable(channels: int, name: str, bias: float = 0.0) -> keras.layers.Layer:
-    """A 3x3 convolution of each channel, and then a 1x1 over all."""
+    """A 3x3 convolution of each channel, and then a 1x1 over all.
+
+    Its kernels start small. Before a batch norm that makes them learn faster, and as an output it
+    leaves the bias to set the first scores.
+    """
     return keras.layers.SeparableConv2D(
         channels,
         3,
         padding="same",
-        depthwise_initializer=keras.initializers.VarianceScaling(),
-        pointwise_initializer=keras.initializers.VarianceScaling(),
+        depthwise_initializer=keras.initializers.VarianceScaling(0.1),
+        pointwise_initializer=keras.initializers.VarianceScaling(0.1),
         bias_initializer=keras.initializers.Constant(bias),
         name=name,
     )

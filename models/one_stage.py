@@ -66,7 +66,7 @@ class RetinaNet(Detector):
         )
 
 
-@register.model(name="efficientdet")
+@register.model(name="efficientdet", defaults={"trainer.steps": 1200})
 @dataclass(frozen=True, kw_only=True)
 class EfficientDet(RetinaNet):
     """A one-stage detector with a BiFPN and separable heads. The presets go from D0 to D7."""

@@ -13,7 +13,7 @@ from muster.contracts import DataError, DataSpec, Example
 from muster.data import images
 from muster.data.segments import things_of
 
-_PADDING = (124, 116, 104)  # ImageNet's mean colour, which models standardise to zero
+PADDING = (124, 116, 104)  # ImageNet's mean colour, which models standardise to zero
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def on_canvas(example: Example, place: Placement, spec: DataSpec) -> tuple[Examp
     padded_boxes, padded_labels = np.zeros((slots, 4), np.float32), np.full(slots, -1, np.int32)
     padded_boxes[: len(kept)], padded_labels[: len(kept)] = boxes[kept], truth.labels[kept]
     return {
-        "input": place.laid(source, Image.Resampling.BILINEAR, _PADDING),
+        "input": place.laid(source, Image.Resampling.BILINEAR, PADDING),
         "boxes": padded_boxes,
         "labels": padded_labels,
         "size": place.size.astype(np.float32),

@@ -57,7 +57,7 @@ def side_by_side(
         for i, (label, outline) in enumerate(zip(labels, outlines, strict=False)):
             if classes[label] in stuff and outline is not None:
                 boxes[i] = np.tile(_middle(segments.decoded(outline)), 2)
-        panel = _with_boxes(_with_masks(photo, outlines, labels), boxes * scale, labels, captions)
+        panel = with_boxes(with_masks(photo, outlines, labels), boxes * scale, labels, captions)
         left = column * (width + _GAP)
         sheet.paste(panel, (left, _TITLE))
         ImageDraw.Draw(sheet).text((left + 2, 2), title, "black", ImageFont.load_default(13))
@@ -70,30 +70,30 @@ def _middle(mask: np.ndarray) -> np.ndarray:
     return np.asarray(pixels[np.square(pixels - pixels.mean(axis=0)).sum(axis=1).argmin()])
 
 
-def _colour(label: int) -> tuple[int, ...]:
+def colour_of(label: int) -> tuple[int, ...]:
     hue = label * 0.618 % 1  # The golden ratio keeps neighbouring classes' colours apart.
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.6, 1.0))
 
 
-def _with_masks(photo: Image.Image, masks: Sequence[Any], labels: np.ndarray) -> Image.Image:
+def with_masks(photo: Image.Image, masks: Sequence[Any], labels: np.ndarray) -> Image.Image:
     """Tints each mask, and draws its edge."""
     panel = photo.copy()
     for mask, label in zip(masks, labels, strict=False):
         if mask is not None:
             full = Image.fromarray(segments.decoded(mask) * np.uint8(255))
             area = full.resize(photo.size, Image.Resampling.NEAREST)
-            panel.paste(_colour(label), mask=area.point(lambda value: value * 0.45))
+            panel.paste(colour_of(label), mask=area.point(lambda value: value * 0.45))
             panel.paste("white", mask=area.filter(ImageFilter.FIND_EDGES))
     return panel
 
 
-def _with_boxes(
+def with_boxes(
     photo: Image.Image, boxes: np.ndarray, labels: np.ndarray, captions: Sequence[str]
 ) -> Image.Image:
     panel = photo.copy()
     draw, font = ImageDraw.Draw(panel), ImageFont.load_default(14)
     for (top, left, bottom, right), label, caption in zip(boxes, labels, captions, strict=True):
-        colour = _colour(label)
+        colour = colour_of(label)
         draw.rectangle((left, top, right, bottom), outline=colour, width=2)
         corner = (left + 1, max(top - 16, 0))
         draw.rectangle(draw.textbbox(corner, caption, font), fill=colour)

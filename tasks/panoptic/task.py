@@ -33,7 +33,7 @@ from muster.tasks.panoptic import maps, quality
 PADDING = -1
 """The semantic label of the canvas beyond the image."""
 
-_STUFF_SHARE = 4096 / (640 * 480)
+STUFF_SHARE = 4096 / (640 * 480)
 
 
 @register.task(defaults={"model": "panoptic_fpn", "data": "segments", **DEFAULTS})
@@ -134,7 +134,7 @@ class Panoptic(Instance):
         labels = Image.fromarray(prediction["semantic"][: shown[0], : shown[1]])
         semantic = np.asarray(labels.resize((width, height), Image.Resampling.NEAREST))
         found = {**super().found(prediction), "semantic": semantic}
-        least = _STUFF_SHARE * height * width if self.stuff_area == "auto" else self.stuff_area
+        least = STUFF_SHARE * height * width if self.stuff_area == "auto" else self.stuff_area
         merged = maps.merge(
             found,
             len(things_of(self._spec)),
