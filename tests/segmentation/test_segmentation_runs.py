@@ -137,3 +137,31 @@ def test_coco_tiny_trains_and_evaluates(task):
     assert run["examples"] == {"train": 80, "validation": 25}
     assert len(run["classes"]) == (80 if task == "instance" else 133)
     assert np.isfinite([run["metrics"][name] for name in ("loss", "mask_AP", "AP")]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stuff", "more"),
+    [
+        ([], ["precision=float16", "trainer.accumulate=2", "model.max_level=2"]),
+        (["left", "right"], ["precision=bfloat16", "model.neck=bifpn"]),
+    ],
+)
+def test_an_own_source_of_things_alone_or_stuff_alone_trains(stuff, more):
+    @muster.register.data
+    def halves():
+        left = np.broadcast_to(np.arange(70) < 30, (50, 70))
+        example = {
+            "image": np.uint8(left * 200),
+            "boxes": [[0, 0, 50, 30], [0, 30, 50, 70]],
+            "labels": [0, 1],
+            "masks": [left, ~left],
+        }
+        spec = muster.DataSpec((45, 62, 3), ("left", "right"), facts={"stuff": stuff})
+        return muster.Data(spec, {"train": [example] * 4, "validation": [example]})
+
+    own = [line for line in TINY_TWO_STAGE if not line.startswith("data.")]
+    figures = muster.train("task=panoptic", "data=halves", *own, *more)["metrics"]
+    scored, absent = ("PQ_stuff", "PQ_things") if stuff else ("PQ_things", "PQ_stuff")
+    assert (figures["PQ"], figures[absent]) == (figures[scored], None)
+    assert figures["PQ"] >= 0 and (figures["mask_AP"] is None) == bool(stuff)
