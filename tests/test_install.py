@@ -53,6 +53,6 @@ def test_installed_command_runs_in_a_users_folder(source, tmp_path):
     assert done.stderr == ""
     (folder,) = Path("project/runs").iterdir()
     assert read_json(folder / "result.json")["status"] == "completed"
-    run(muster, "report", folder, "-o", "report.html", cwd="project")
+    run(muster, "report", folder.absolute(), "-o", "report.html", cwd="project")
     assert Path("project/report.html").stat().st_size > 0
     shutil.rmtree(environment)
