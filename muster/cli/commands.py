@@ -16,6 +16,9 @@ COMMANDS = {
     "list": ("listing.command", "[GROUP [ENTRY]]", "show the groups, or an entry's settings"),
     "resume": ("recorded.resume", "RUN [KEY=VALUE ...]", "go on with a run, or extend it"),
     "evaluate": ("recorded.evaluate", "RUN [KEY=VALUE ...]", "score a run's checkpoint"),
+    "inspect": ("inspection.command", "[KEY=VALUE ...]", "check the data before training"),
+    "predict": ("predict.command", "RUN FILES ...", "apply a run's model to files"),
+    "export": ("export.command", "RUN", "write a SavedModel or a LiteRT file"),
     "runs": ("runs.command", "[PATH ...]", "list, compare and tag runs"),
     "report": ("report.command", "[PATH ...]", "write one HTML page about runs"),
 }
