@@ -66,6 +66,7 @@ class Composer:
         config_path: A folder whose primary config replaces Muster's.
         config_name: The primary config's name.
         recorded: The config of an earlier run, which then supplies every default.
+        needs_data: Whether that run's data must still exist.
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class Composer:
         config_path: str | None = None,
         config_name: str | None = None,
         recorded: Mapping[str, Any] | None = None,
+        needs_data: bool = True,
     ) -> None:
         if version.getbase() is None:
             version.setbase("1.3")
@@ -82,7 +84,7 @@ class Composer:
         if config_path and not config_name and is_run(config_path):
             # As defaults, its values can be overridden by group as well as by key.
             recorded, config_path = RunFolder.open(config_path).config(), None
-        self._recorded, self._config_dir = recorded, config_dir
+        self._recorded, self._config_dir, self._needs_data = recorded, config_dir, needs_data
         self.folders = [BUILT_IN]
         search_path = create_config_search_path(f"file://{BUILT_IN}")
         for flag, given, before in (
@@ -125,7 +127,7 @@ class Composer:
         picked = config.hydra.runtime.choices
         choices = {group: picked[group] for group in keys.CHOICES if picked.get(group)}
         written = job.pop("tasks", None)
-        valid = validate(job, self._recorded)
+        valid = validate(job, self._recorded, needs_data=self._needs_data)
         sweep = {key: valid.pop(key) for key in ("search", "sweep_dir")}
         choices.pop("search", None)
         if not sweeping:
@@ -137,7 +139,8 @@ class Composer:
     def _compose_member(
         self, lines: Sequence[str], recorded: Mapping[str, Any] | None
     ) -> keys.Config:
-        return Composer(self._config_dir, recorded=recorded).compose(lines).config
+        composer = Composer(self._config_dir, recorded=recorded, needs_data=self._needs_data)
+        return composer.compose(lines).config
 
     def load(self, given: Sequence[Override], mode: RunMode) -> DictConfig:
         """Hydra's whole config, before validation."""

@@ -13,13 +13,16 @@ from muster.registry.entries import Entry
 from muster.registry.keys import Config
 
 
-def validate(config: Config, recorded: Mapping[str, Any] | None = None) -> Config:
+def validate(
+    config: Config, recorded: Mapping[str, Any] | None = None, *, needs_data: bool = True
+) -> Config:
     """The config with every value in its declared type, and paths made absolute.
 
     Args:
         config: Composed and resolved.
         recorded: The config of a run that is being resumed or evaluated. Files that it names
             need no longer exist, except for its data.
+        needs_data: Whether that data will be read.
     """
     choices = keys.chosen(config)
     known = keys.params(choices)
@@ -36,7 +39,7 @@ def validate(config: Config, recorded: Mapping[str, Any] | None = None) -> Confi
         if key not in flat:
             mistakes.append(f"{key} is required: {values.describe(param.hint)}.")
             continue
-        external = key.startswith("data.") or before.get(key) != flat[key]
+        external = (needs_data and key.startswith("data.")) or before.get(key) != flat[key]
         try:
             value = (
                 None if key in in_epochs else values.parse(param.hint, flat[key], external=external)
