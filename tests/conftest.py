@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import toy  # noqa: F401 (registers its components)
@@ -11,8 +12,12 @@ plugins.load()  # Some tests are parametrised over the registry.
 
 def pytest_sessionstart(session):
     for name in list(os.environ):
-        if name == "TF_CONFIG" or name.startswith("SLURM_"):
+        if name in ("TF_CONFIG", "MUSTER_ENCODING") or name.startswith(("SLURM_", "MUSTER_MAX_")):
             del os.environ[name]
+    os.environ["MUSTER_CACHE_DIR"] = ""  # Fixtures that outlive a test keep no index.
+    state = tempfile.TemporaryDirectory()
+    session.config.add_cleanup(state.cleanup)
+    os.environ["XDG_STATE_HOME"] = state.name
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tests compare bits, on virtual CPUs.
 
     # Both must come before the first op, and some tests run ops without a run.
@@ -24,6 +29,7 @@ def pytest_sessionstart(session):
 def isolated(tmp_path, monkeypatch):
     """Each test works in a folder of its own, and leaves the registry as it found it."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MUSTER_CACHE_DIR", str(tmp_path.with_name(f"{tmp_path.name}-cache")))
     for kind, table in entries._table.items():
         monkeypatch.setitem(entries._table, kind, dict(table))
     monkeypatch.setattr(plugins, "_named", [])

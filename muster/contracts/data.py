@@ -41,11 +41,15 @@ class DataSpec:
 
 @dataclass(frozen=True)
 class Problem:
-    """Something wrong in the user's files. `kind` says what, and what was done about it."""
+    """Something wrong in the user's files. `kind` says what, and what was done about it.
+
+    `bad` marks a bad example, which `data.bad_examples=stop` refuses. Without it, this is a note.
+    """
 
     kind: str
     file: str
     detail: str
+    bad: bool = True
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import math
+import os
 import struct
 import zipfile
 import zlib
@@ -22,8 +23,11 @@ def load_npz(path: Path) -> dict[str, np.ndarray]:
         if not zipfile.is_zipfile(path):
             raise DataError(f"{path} is not an .npz file, as numpy.savez writes it.")
         with np.load(path, allow_pickle=False) as archive:
+            _check_room(sum(member.file_size for member in archive.zip.infolist()), path)
             return {name: np.asarray(archive[name]) for name in archive.files}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except DataError:
+        raise
+    except Exception as error:  # zipfile and NumPy raise a dozen kinds on a damaged file.
         if "pickle" in str(error):
             raise DataError(
                 f"{path} holds Python objects, which Muster never unpickles. Save plain arrays."
@@ -34,15 +38,31 @@ def load_npz(path: Path) -> dict[str, np.ndarray]:
 def load_idx(path: Path) -> np.ndarray:
     """The array in an IDX file, which may be gzipped."""
     try:
-        content = path.read_bytes()
-        content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
-        zero, kind, rank = struct.unpack_from(">HBB", content)
-        shape = struct.unpack_from(f">{rank}I", content, 4)
-    except (OSError, EOFError, zlib.error, struct.error) as error:
+        with path.open("rb") as raw:
+            file = gzip.open(raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw  # noqa: SIM115
+            zero, kind, rank = struct.unpack(">HBB", file.read(4))
+            if zero or kind not in _IDX_TYPES or rank > 32:
+                raise DataError(f"{path} is not an IDX file.")
+            shape, dtype = (
+                struct.unpack(f">{rank}I", file.read(4 * rank)),
+                np.dtype(_IDX_TYPES[kind]),
+            )
+            size = math.prod(shape) * dtype.itemsize
+            _check_room(size, path)
+            body = file.read(size + 1)
+    except (OSError, EOFError, MemoryError, zlib.error, struct.error) as error:
         raise DataError(f"Cannot read {path} as IDX: {error}.") from None
-    if zero or kind not in _IDX_TYPES:
-        raise DataError(f"{path} is not an IDX file.")
-    dtype, body = np.dtype(_IDX_TYPES[kind]), content[4 + 4 * rank :]
-    if len(body) != math.prod(shape) * dtype.itemsize:
-        raise DataError(f"{path}: its header says {shape}, but it holds {len(body):,} bytes.")
+    if len(body) != size:
+        held = f"{len(body):,} bytes" if len(body) < size else "more"
+        raise DataError(f"{path}: its header says {shape}, but it holds {held}.")
     return np.frombuffer(body, dtype).reshape(shape).astype(dtype.newbyteorder("="))
+
+
+def _check_room(size: int, path: Path) -> None:
+    """Arrays are read whole, and a small compressed file can hold huge ones."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > memory:
+        raise DataError(
+            f"{path} unpacks to {size / 2**30:,.0f} GiB, and this machine has "
+            f"{memory / 2**30:,.0f} GiB of memory."
+        )

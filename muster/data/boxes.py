@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from muster.contracts import DataError, DataSpec, Example, Problem
+from muster.contracts import DataError, DataSpec, Example, Problem, limits
 from muster.contracts.errors import some
 from muster.data import images
+from muster.data.box_index import BoxSplit, Index
+from muster.data.embedded import Source
 from muster.data.images import ImageFile
-from muster.data.labelled import warn_of_lookalikes
+from muster.data.labelled import LACKED
 from muster.data.tree import Tree
+
+MISSING = "missing image, left out"
 
 # Tools disagree on whether pixels count from 0 or 1, so a box this far outside is no fault.
 _SLACK = 1.0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Box:
     """An object as its file states it. `edges` are ymin, xmin, ymax and xmax, in pixels.
 
@@ -37,8 +41,13 @@ class Box:
     area: float | None = None
     mask: Any = None
 
+    @classmethod
+    def around(cls, name: str, xs: Sequence[float], ys: Sequence[float]) -> Box:
+        """The smallest that holds some points."""
+        return cls(name, (min(ys), min(xs), max(ys), max(xs)))
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True)
 class Annotated:
     """One image as an annotation file states it.
 
@@ -47,12 +56,16 @@ class Annotated:
         image: The image's file.
         boxes: Its objects.
         size: The stated height and width, if any.
+        relative: Whether the boxes' edges are fractions of the image, and not pixels.
+        presumed: Whether it has no annotations, and the format takes that for no objects.
     """
 
     source: str
-    image: Path
+    image: Source
     boxes: Sequence[Box]
     size: tuple[float, float] | None = None
+    relative: bool = False
+    presumed: bool = False
 
 
 @dataclass
@@ -63,11 +76,28 @@ class Reading:
         splits: The annotated images of each split.
         class_ids: The declared classes in order, with their ids, where the format has them.
         problems: What the reader had to leave out.
+        spare: Images that lie among the annotated ones, with what to report if none is annotated.
     """
 
     splits: dict[str, list[Annotated]] = field(default_factory=dict)
     class_ids: dict[str, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    spare: dict[Path, Problem] = field(default_factory=dict)
+
+    def declare(self, names: Mapping[int, str]) -> None:
+        """Adds the classes that are new. One whose id is taken gets the next free one."""
+        taken = set(self.class_ids.values())
+        for key, name in sorted(names.items()):
+            if name not in self.class_ids:
+                self.class_ids[name] = max(taken) + 1 if key in taken else key
+                taken.add(self.class_ids[name])
+
+    def beside(self, tree: Tree) -> list[Path]:
+        """The images without annotations in the folders of those with."""
+        used = {str(item.image) for items in self.splits.values() for item in items}
+        folders = {name.rpartition("/")[0] for name in used}
+        others = (path for path in tree.images if str(path) not in used)
+        return [path for path in others if str(path).rpartition("/")[0] in folders]
 
 
 class Format(Protocol):
@@ -76,16 +106,6 @@ class Format(Protocol):
     def find(self, tree: Tree) -> list[Path]: ...
 
     def read(self, tree: Tree, files: list[Path]) -> Reading: ...
-
-
-@dataclass(frozen=True)
-class Index:
-    """Checked examples, in the form that the detection task reads."""
-
-    splits: dict[str, list[Example]]
-    class_ids: dict[str, int]
-    problems: list[Problem]
-    fingerprint: str
 
 
 def index(reading: Reading, trained: DataSpec | None) -> Index:
@@ -97,33 +117,42 @@ def index(reading: Reading, trained: DataSpec | None) -> Index:
     """
     class_ids = _class_map(reading, trained)
     labels = {name: label for label, name in enumerate(class_ids)}
+    everything = [item for items in reading.splits.values() for item in items]
+    if fullest := max(everything, key=lambda item: len(item.boxes), default=None):
+        limits.OBJECTS.check(len(fullest.boxes), fullest.source)
     problems = list(reading.problems)
-    files = images.probe_all(
-        (i.image for items in reading.splits.values() for i in items), problems
-    )
+    files = images.probe_all((item.image for item in everything), problems)
+    if reading.spare:
+        used = {item.image for item in everything}
+        problems += [problem for path, problem in reading.spare.items() if path not in used]
     sha = hashlib.sha256(repr(class_ids).encode())
-    splits: dict[str, list[Example]] = {}
+    splits: dict[str, BoxSplit] = {}
     for name, items in sorted(reading.splits.items()):
         sha.update(name.encode())
-        examples = []
-        for item in items:
-            if (file := files.get(item.image)) is None:
-                continue
-            examples.append(_example(item, _as_annotated(file, item, problems), labels, problems))
-            sha.update(file.sha256.encode())
-            for key in ("boxes", "labels", "crowd", "difficult", "area"):
-                sha.update(examples[-1][key].tobytes())
-        if examples:
-            splits[name] = examples
+        found = [(item, file) for item in items if (file := files.get(item.image))]
+        if found:
+            splits[name] = _checked(found, labels, problems)
+            for part in splits[name].contents():
+                sha.update(part)
         elif name != "test":
-            reasons = some((f"{p.file} ({p.kind}: {p.detail})" for p in problems), 3)
-            raise DataError(f"The {name} split has no readable image. {reasons}")
-    problems += images.leaks({name: [e["image"] for e in own] for name, own in splits.items()})
-    return Index(splits, class_ids, problems, sha.hexdigest())
+            raise DataError(f"The {name} split has no readable image. {_reasons(problems)}")
+    problems += images.leaks({name: split.files for name, split in splits.items()})
+    examples: dict[str, Sequence[Example]] = {
+        name: list(split) if split.masks else split for name, split in splits.items()
+    }
+    return Index(examples, class_ids, problems, sha.hexdigest())
+
+
+def _reasons(problems: Sequence[Problem]) -> str:
+    text = some((f"{p.file} ({p.kind}: {p.detail})" for p in problems), 3)
+    missing = any(problem.kind == MISSING for problem in problems)
+    return text + "\n  If the images are in another folder, name it with data.images." * missing
 
 
 def _class_map(reading: Reading, trained: DataSpec | None) -> dict[str, int]:
     used = {box.name for items in reading.splits.values() for item in items for box in item.boxes}
+    if not used:
+        raise DataError(f"The annotations hold no objects. {_reasons(reading.problems)}".strip())
     if trained is not None:
         if not used & set(trained.classes):
             raise DataError(
@@ -132,15 +161,15 @@ def _class_map(reading: Reading, trained: DataSpec | None) -> dict[str, int]:
             )
         ids = trained.class_ids or range(1, len(trained.classes) + 1)
         return dict(zip(trained.classes, ids, strict=True))
-    if not used:
-        raise DataError("The annotations hold no objects.")
-    class_ids = reading.class_ids or {name: i for i, name in enumerate(sorted(used), 1)}
-    warn_of_lookalikes(class_ids)
-    return class_ids
+    reading.declare(dict(enumerate(sorted(used - reading.class_ids.keys()), 1)))
+    return reading.class_ids
 
 
 def _as_annotated(file: ImageFile, item: Annotated, problems: list[Problem]) -> ImageFile:
     """The image in the orientation in which its boxes were drawn."""
+    if item.presumed:
+        kind = "image without a label file, kept as one without objects"
+        problems.append(Problem(kind, item.source, "no labels", bad=False))
     if item.size is None or item.size == file.size:
         return file
     if file.sideways and item.size == file.size[::-1]:
@@ -150,43 +179,51 @@ def _as_annotated(file: ImageFile, item: Annotated, problems: list[Problem]) -> 
     return file
 
 
-def _example(
-    item: Annotated, file: ImageFile, labels: Mapping[str, int], problems: list[Problem]
-) -> Example:
-    kept = []
-    for box in item.boxes:
-        fault, mended = _check(box, file.size)
-        if box.name not in labels:
-            fault, mended = "object of a class that the run lacks, left out", None
-        if fault:
-            y0, x0, y1, x1 = box.edges
-            detail = f"{box.name} at x {x0:g} to {x1:g}, y {y0:g} to {y1:g}"
-            problems.append(Problem(fault, item.source, detail))
-        if mended:
-            kept.append(mended)
-    edges = np.array([box.edges for box in kept], np.float64).reshape(-1, 4)
-    areas = np.prod(edges[:, 2:] - edges[:, :2], axis=1)
-    masks = [box.mask for box in kept]
-    return ({"masks": masks} if any(mask is not None for mask in masks) else {}) | {
-        "image": file,
-        "boxes": edges,
-        "labels": np.array([labels[box.name] for box in kept], np.int32),
-        "crowd": np.array([box.crowd for box in kept], bool),
-        "difficult": np.array([box.difficult for box in kept], bool),
-        "area": np.array([box.area or area for box, area in zip(kept, areas, strict=True)]),
+@np.errstate(all="ignore")  # An edge may be as large as a float can be.
+def _checked(
+    found: Sequence[tuple[Annotated, ImageFile]], labels: Mapping[str, int], problems: list[Problem]
+) -> BoxSplit:
+    """All of a split's boxes at once, since there may be a million."""
+    items = [item for item, _ in found]
+    files = [_as_annotated(file, item, problems) for item, file in found]
+    boxes = [box for item in items for box in item.boxes]
+    owner = np.repeat(np.arange(len(items)), [len(item.boxes) for item in items])
+    frame = np.tile(np.array([file.size for file in files], float), 2)[owner]
+    edges = np.fromiter(chain.from_iterable([box.edges for box in boxes]), float).reshape(-1, 4)
+    relative = np.array([item.relative for item in items])[owner]
+    # Fractions are stored to six or seven digits, and an edge at pixel 20 should come back as 20.
+    edges[relative] = np.round(edges[relative] * frame[relative], 3)
+    label = np.array([labels.get(box.name, -1) for box in boxes], np.int32)
+    low, high, size = edges[:, :2], edges[:, 2:], frame[:, :2]
+    faults = {
+        f"object {LACKED}": label < 0,
+        "flipped box, left out": (high < low).any(axis=1),
+        "empty box, left out": ~(high - low > 1e-9 * abs(high)).all(axis=1),
+        "box outside its image, left out": ((high <= 0) | (low >= size)).any(axis=1),
+        "box partly outside its image, clipped": (np.minimum(low, size - high) < -_SLACK).any(1),
     }
-
-
-def _check(box: Box, size: tuple[int, int]) -> tuple[str | None, Box | None]:
-    """The box's fault if it has one, and the box to keep if any."""
-    (y0, x0, y1, x1), (height, width) = box.edges, size
-    if y1 < y0 or x1 < x0:
-        return "flipped box, left out", None
-    if math.isclose(y0, y1) or math.isclose(x0, x1):
-        return "empty box, left out", None
-    if y1 <= 0 or x1 <= 0 or y0 >= height or x0 >= width:
-        return "box outside its image, left out", None
-    if min(y0, x0, height - y1, width - x1) < -_SLACK:
-        edges = (max(y0, 0), max(x0, 0), min(y1, height), min(x1, width))
-        return "box partly outside its image, clipped", dataclasses.replace(box, edges=edges)
-    return None, box
+    kinds, sound = list(faults), len(faults)
+    fault = np.select(list(faults.values()), range(sound), sound)
+    for row in np.flatnonzero(fault != sound).tolist():
+        y0, x0, y1, x1 = edges[row]
+        detail = f"{boxes[row].name} at x {x0:g} to {x1:g}, y {y0:g} to {y1:g}"
+        source = items[owner[row]].source
+        problems.append(Problem(kinds[fault[row]], source, detail, bad=bool(fault[row])))
+    clipped = fault == sound - 1
+    edges[clipped] = edges[clipped].clip(0, frame[clipped])
+    keep = clipped | (fault == sound)
+    area = np.array([box.area or 0 for box in boxes], float)
+    columns = {
+        "boxes": edges,
+        "labels": label,
+        "crowd": np.array([box.crowd for box in boxes], bool),
+        "difficult": np.array([box.difficult for box in boxes], bool),
+        "area": np.where(area != 0, area, np.prod(high - low, axis=1)),
+    }
+    outlined = any(box.mask is not None for box in boxes)
+    return BoxSplit(
+        files,
+        np.searchsorted(owner[keep], np.arange(len(items) + 1)),
+        {name: column[keep] for name, column in columns.items()},
+        [box.mask for box, kept in zip(boxes, keep, strict=True) if kept] if outlined else [],
+    )

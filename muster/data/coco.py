@@ -2,22 +2,48 @@
 
 from __future__ import annotations
 
-import json
 import logging
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from muster.contracts import DataError, Problem
-from muster.data.boxes import Annotated, Box, Reading
-from muster.data.splits import or_train, split_named
-from muster.data.tree import Tree, class_name, flag, number, read_text
+from muster.data.boxes import MISSING, Annotated, Box, Reading
+from muster.data.documents import load_json
+from muster.data.text import class_name, flag, number, sample, shown, stated_size
+from muster.data.tree import Tree
 
 _OTHER_TASKS = re.compile(r"(captions|person_keypoints|panoptic|stuff|image_info)_")
+_SIGNS = ("images", "annotations", "categories", "file_name")
+_FAULTS = (KeyError, TypeError, AttributeError, ValueError)
 
 log = logging.getLogger("muster")
+
+
+class _Object(TypedDict, total=False):
+    image_id: Any
+    category_id: Any
+    bbox: Any
+    area: Any
+    iscrowd: Any
+
+
+class _Image(TypedDict, total=False):
+    id: Any
+    file_name: Any
+    height: Any
+    width: Any
+
+
+class _WithoutMasks(TypedDict, total=False):
+    """Outlines are nine tenths of a file."""
+
+    images: list[_Image]
+    annotations: list[_Object]
+    categories: Any
 
 
 def find(tree: Tree) -> list[Path]:
@@ -31,40 +57,23 @@ def read(tree: Tree, files: list[Path], *, masks: bool = False) -> Reading:
 
     With `masks`, each box keeps its `segmentation`.
     """
-    by_split: dict[str, Path] = {}
-    for path in files:
-        split = or_train(split_named(path.stem) or tree.split_of(path))
-        if split in by_split:
-            raise DataError(
-                f"{tree.name(by_split[split])} and {tree.name(path)} in {tree.root} could both be "
-                f"the {split} split. Put train, val or test in their names, or point data.path at "
-                "one of them."
-            )
-        by_split[split] = path
     reading = Reading()
-    for split in sorted(by_split, key=("train", "validation", "test").index):
-        items = _read_file(tree, by_split[split], split, reading, masks)
+    for split, path in tree.one_per_split(files).items():
+        items = _read_file(tree, path, split, reading, masks)
         if split != "test" or any(item.boxes for item in items):
             reading.splits[split] = items
     return reading
 
 
 def _is_coco(path: Path) -> bool:
-    text = read_text(path)
-    return sum(f'"{key}"' in text for key in ("images", "annotations", "categories")) >= 2
+    text = sample(path)
+    return sum(f'"{key}"' in text for key in _SIGNS) >= 2
 
 
 def _read_file(
     tree: Tree, path: Path, split: str, reading: Reading, masks: bool
 ) -> list[Annotated]:
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise DataError(
-            f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}."
-        ) from None
-    except (RecursionError, ValueError):
-        raise DataError(f"{path}: this JSON is nested too deeply, or has a huge number.") from None
+    content = load_json(path, Any if masks else _WithoutMasks)
     if split == "test" and isinstance(content, dict):
         content.setdefault("annotations", [])
     for key in ("images", "annotations", "categories"):
@@ -72,28 +81,34 @@ def _read_file(
             raise DataError(f"{path} is not COCO JSON: it has no list {key!r}.")
     names = _categories(path, content["categories"], reading.class_ids)
     boxes: dict[Any, list[Box]] = {}
-    items = []
-    for position, image in enumerate(content["images"]):
-        with _located(path, "images", position):
-            if _id(image["id"]) in boxes:
+    items, name, position = [], tree.name(path), 0
+    # `_located` around each of a million entries would take a second.
+    try:
+        for position, image in enumerate(content["images"]):  # noqa: B007
+            if (image_id := _id(image["id"])) in boxes:
                 raise ValueError(f"the id {image['id']} is used twice")
-            objects = boxes[_id(image["id"])] = []
+            objects = boxes[image_id] = []
             written = str(image["file_name"])
-            source = f"{tree.name(path)}, {written}"
-            size = number(image.get("height") or 0), number(image.get("width") or 0)
             if file := tree.image(written, path, split):
-                items.append(Annotated(source, file, objects, size if all(size) else None))
+                size = stated_size(image.get("height"), image.get("width"))
+                items.append(Annotated(f"{name}, {written}", file, objects, size))
             else:
-                reading.problems.append(Problem("missing image, left out", source, "not found"))
-    for position, annotation in enumerate(content["annotations"]):
-        with _located(path, "annotations", position):
+                reading.problems.append(Problem(MISSING, f"{name}, {written}", "not found"))
+    except _FAULTS:
+        with _located(path, "images", position):
+            raise
+    try:
+        for position, annotation in enumerate(content["annotations"]):
             box = _box(annotation, names, masks)
             if (image_id := _id(annotation["image_id"])) in boxes:
                 boxes[image_id].append(box)
             else:
-                source = f"{tree.name(path)}, annotations[{position}]"
+                source = f"{name}, annotations[{position}]"
                 kind = "object of an unlisted image, left out"
                 reading.problems.append(Problem(kind, source, f"image_id {image_id}"))
+    except _FAULTS:
+        with _located(path, "annotations", position):
+            raise
     return items
 
 
@@ -110,25 +125,27 @@ def _categories(path: Path, categories: list[Any], class_ids: dict[str, int]) ->
             if key not in names and name in names.values():
                 log.warning("%s gives the class %r several ids. They count as one.", path, name)
             names[key] = name
-    for key, name in sorted(names.items()):
-        if name not in class_ids:
-            class_ids[name] = max(class_ids.values()) + 1 if key in class_ids.values() else key
+    Reading(class_ids=class_ids).declare(names)
     return names
 
 
 def _box(annotation: Any, names: dict[int, str], masks: bool) -> Box:
-    if (category := _id(annotation["category_id"])) not in names:
+    if (name := names.get(category := _id(annotation["category_id"]))) is None:  # type: ignore[arg-type]
         raise ValueError(f"category_id {category} is not among the categories")
-    if not isinstance(annotation["bbox"], list) or len(annotation["bbox"]) != 4:
-        raise ValueError(f"bbox is {annotation['bbox']!r}, not [x, y, width, height]")
-    x, y, width, height = map(number, annotation["bbox"])
-    area = number(annotation.get("area") or 0)
+    if type(bbox := annotation["bbox"]) is not list or len(bbox) != 4:
+        raise ValueError(f"bbox is {shown(bbox)}, not [x, y, width, height]")
+    x, y, width, height = bbox
+    area, crowd = annotation.get("area") or 0.0, annotation.get("iscrowd", 0)
+    plain = type(x) is type(y) is type(width) is type(height) is type(area) is float
+    if not (plain and math.isfinite(x + y + width + height + area)):
+        x, y, width, height, area = map(number, (*bbox, area))
     return Box(
-        names[int(category)],
+        name,
         (y, x, y + height, x + width),
-        crowd=flag(annotation.get("iscrowd")),
-        area=area if area > 0 else None,
-        mask=annotation.get("segmentation") if masks else None,
+        crowd != 0 and flag(crowd),
+        False,
+        area if area > 0 else None,
+        annotation.get("segmentation") if masks else None,
     )
 
 
@@ -139,7 +156,7 @@ def _id(value: Any) -> int | str:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if not isinstance(value, str):
-        raise ValueError(f"{value!r} is not an id")
+        raise ValueError(f"{shown(value)} is not an id")
     return int(value) if re.fullmatch(r"\s*-?[0-9]+\s*", value) else value
 
 

@@ -6,91 +6,133 @@ import hashlib
 import io
 import logging
 import os
+import struct
 import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from muster.contracts import DataError, Problem
+from muster.contracts import DataError, Problem, limits
+from muster.contracts.limits import LimitError
+from muster.data import cache, embedded
+from muster.data.embedded import Embedded, Source
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 CACHE_BYTES = 512 * 2**20
+UNREADABLE = "unreadable image, left out"
+LEAK = "that is also in train, kept"
 
 # By content, whatever the extension. Pillow's other readers include one that runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
-_UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+_UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, TypeError, OverflowError, struct.error)
+_AT_A_TIME = 64
 
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # Muster has a limit.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class ImageFile:
     """An image that has been found readable.
 
     Attributes:
-        path: The file.
+        path: The file, or its place inside another.
         size: Height and width, as `load` gives it.
         sha256: Of the file's bytes.
         sideways: Whether its EXIF orientation swaps height and width.
         upright: Whether `load` applies that orientation.
     """
 
-    path: Path
+    path: Source
     size: tuple[int, int]
     sha256: str
     sideways: bool = False
     upright: bool = True
 
 
-def probe(path: Path) -> ImageFile:
+def probe(path: Source) -> ImageFile:
     """Decodes the file once to prove that it can be. Raises DataError with the reason if not."""
     try:
-        content = path.read_bytes()
-        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+        with embedded.opened(path) as file, _opened(file, path) as image:
             width, height = image.size
             # Pillow turns a TIFF upright by itself, and reports the size after that.
             orientation = image.getexif().get(ExifTags.Base.Orientation)
             sideways = orientation in (5, 6, 7, 8) and image.format != "TIFF"
             image.draft(None, (1, 1))  # A JPEG is still read to its end, but at an eighth the size.
             image.load()
+        sha256 = digest(path).hex()
     except UnidentifiedImageError:
         raise DataError("not an image of a known format") from None
     except _UNREADABLE as error:
         raise DataError(getattr(error, "strerror", None) or str(error)) from None
-    size = (width, height) if sideways else (height, width)
-    return ImageFile(path, size, hashlib.sha256(content).hexdigest(), sideways)
+    return ImageFile(path, (width, height) if sideways else (height, width), sha256, sideways)
 
 
-def probe_all(paths: Iterable[Path], problems: list[Problem]) -> dict[Path, ImageFile]:
-    """The readable images. Each of the others adds a problem."""
+def digest(path: Source) -> bytes:
+    """The SHA-256 of a file's bytes. Raises OSError."""
+    sha = hashlib.sha256()
+    with embedded.opened(path) as file:
+        while chunk := file.read(2**18):
+            sha.update(chunk)
+    return sha.digest()
 
-    def attempt(path: Path) -> ImageFile | Problem:
+
+def probe_all(paths: Iterable[Source], problems: list[Problem]) -> dict[Source, ImageFile]:
+    """The readable images. Each of the others adds a problem.
+
+    An image that an earlier launch found readable, and that has not changed, is not opened.
+    """
+
+    def attempt(path: Source) -> ImageFile | Problem:
         try:
             return probe(path)
+        except LimitError:
+            raise
         except DataError as error:
-            return Problem("unreadable image, left out", str(path), str(error))
+            return Problem(UNREADABLE, str(path), str(error))
 
-    paths = list(dict.fromkeys(paths))
-    if len(paths) > 5000:
-        logging.getLogger("muster").info("Checking %s images.", f"{len(paths):,}")
-    with ThreadPoolExecutor() as pool:
-        found = list(pool.map(attempt, paths))
-    problems += [outcome for outcome in found if isinstance(outcome, Problem)]
-    return {outcome.path: outcome for outcome in found if isinstance(outcome, ImageFile)}
+    keys = {
+        path: (str(path.file), f":{path.offset}") if isinstance(path, Embedded) else (str(path), "")
+        for path in paths
+    }
+    known = cache.PerFile("images", dict.fromkeys(file for file, _ in keys.values()))
+    found: dict[Source, ImageFile] = {}
+    new = []
+    for path, key in keys.items():
+        if facts := known.get(*key):
+            found[path] = ImageFile(path, (facts[0], facts[1]), facts[2], facts[3])
+        else:
+            new.append(path)
+    if len(new) > 5000:
+        logging.getLogger("muster").info("Checking %s images.", f"{len(new):,}")
+    batches = (new[start : start + _AT_A_TIME] for start in range(0, len(new), _AT_A_TIME))
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        for outcome in chain.from_iterable(pool.map(lambda b: list(map(attempt, b)), batches)):
+            if isinstance(outcome, Problem):
+                problems.append(outcome)
+            else:
+                found[outcome.path], (file, part) = outcome, keys[outcome.path]
+                known.put(file, [*outcome.size, outcome.sha256, outcome.sideways], part)
+    finally:
+        pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the rest.
+        known.save()
+    return found
 
 
 def leaks(splits: Mapping[str, Sequence[ImageFile]]) -> list[Problem]:
     """The held-out images that training has too."""
     trained_on = {file.sha256: file for file in splits.get("train", ())}
     return [
-        Problem(f"{name} image that is also in train, kept", str(file.path), f"as {twin.path.name}")
+        Problem(f"{name} image {LEAK}", str(file.path), f"as {twin.path.name}", bad=False)
         for name in ("validation", "test")
         for file in splits.get(name, ())
         if (twin := trained_on.get(file.sha256))
@@ -138,14 +180,29 @@ def _as_file(source: Any) -> ImageFile:
         key = (source, os.stat(source).st_mtime_ns)
         if key not in _probed:
             _probed[key] = probe(Path(source))
+    except LimitError:
+        raise
     except (DataError, OSError) as error:
         raise DataError(f"Cannot read the image {source}: {error}.") from None
     return _probed[key]
 
 
+def _opened(content: BinaryIO, path: Source) -> Image.Image:
+    """With only its header read, which must be within the limit."""
+    # Pillow has a lower limit of its own, which would refuse a phone's largest photos.
+    if Image.MAX_IMAGE_PIXELS is not None:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.PIXELS.value)
+    try:
+        image = Image.open(content, formats=_FORMATS)
+    except Image.DecompressionBombError:
+        raise LimitError(f"{path}: this image is too large. {limits.PIXELS.advice}") from None
+    limits.PIXELS.check(image.width * image.height, path)
+    return image
+
+
 def _decode(file: ImageFile, height: int, width: int) -> Image.Image:
     try:
-        with Image.open(file.path, formats=_FORMATS) as opened:
+        with embedded.opened(file.path) as content, _opened(content, file.path) as opened:
             turned = file.sideways and file.upright
             opened.draft(None, (height, width) if turned else (width, height))
             image = _rgb(ImageOps.exif_transpose(opened) if file.upright else opened)

@@ -11,12 +11,13 @@ from pathlib import Path
 from muster.contracts import DataError, Problem
 from muster.data import tables
 from muster.data.splits import or_train, split_named
-from muster.data.tree import Tree, class_name, number
+from muster.data.text import class_name, number
+from muster.data.tree import Tree
 
 Weights = Mapping[str, float]
 """An item's classes, each with 1 or with its share."""
 
-_FILE = (
+FILE = (
     "file",
     "filename",
     "filepath",
@@ -31,9 +32,9 @@ _FILE = (
 
 _MANY = ("labels", "classes", "tags", "categories")
 
-_LABEL = ("label", "class", "classname", "category", "target", *_MANY)
+LABEL = ("label", "class", "classname", "category", "target", *_MANY)
 
-_SPLIT = ("split", "set", "subset")
+SPLIT = ("split", "set", "subset")
 
 
 def _keys(written: str) -> list[str]:
@@ -41,6 +42,13 @@ def _keys(written: str) -> list[str]:
     parts = [part for part in re.split(r"[\\/]+", class_name(written)) if part not in ("", ".")]
     endings = ["/".join(parts[start:]) for start in range(len(parts))]
     return endings + [os.path.splitext(ending)[0] for ending in endings]
+
+
+def split_in(cell: str) -> str:
+    """The split that a cell names. Raises ValueError if it is none."""
+    if (name := split_named(cell)) is None:
+        raise ValueError(f"the split {cell!r} is not train, val or test")
+    return name
 
 
 def lists_files(path: Path, items: Sequence[Path]) -> bool:
@@ -104,40 +112,31 @@ class _Table:
 
     def __init__(self, path: Path, by_key: Mapping[str, list[Path]]) -> None:
         rows = tables.rows(path)
-        heads = [[re.sub(r"[\W_]+", "", cell.lower()) for cell in row] for _, row in rows[:10]]
+        heads = [list(map(tables.heading, row)) for _, row in rows[: tables.ABOVE]]
         top = next(
-            (i for i, row in enumerate(heads) if len(row) > 1 and set(row) & set(_FILE)), None
+            (i for i, row in enumerate(heads) if len(row) > 1 and set(row) & set(FILE)), None
         )
         if top is not None:
-            header, titles, body = heads[top], rows[top][1], rows[top + 1 :]
+            header, titles, self.body = heads[top], rows[top][1], tables.body(path, rows, top)
         elif rows and len(rows[0][1]) == 2 and set(_keys(rows[0][1][0] or "?")) & by_key.keys():
-            header, titles, body = ["file", "label"], [], rows
+            header, titles = ["file", "label"], []
+            self.body = tables.body(path, [(0, header), *rows], 0)
         else:
             raise DataError(f"{path}: found no header with the columns file and label.")
 
-        def column(names: Sequence[str]) -> int | None:
-            return next((header.index(name) for name in names if name in header), None)
-
-        self.file, self._label, self._split = column(_FILE) or 0, column(_LABEL), column(_SPLIT)
+        self.file = tables.column(header, FILE) or 0
+        self._label, self._split = tables.column(header, LABEL), tables.column(header, SPLIT)
         self.many = self._label is not None and header[self._label] in _MANY
         self.class_columns = {
             position: class_name(title)
             for position, title in enumerate(titles)
-            if self._label is None and title and header[position] not in (*_FILE, *_SPLIT)
+            if self._label is None and title and header[position] not in (*FILE, *SPLIT)
         }
         if self._label is None and len(self.class_columns) < 2:
             raise DataError(f"{path}: it needs a column `label`, or one column for each class.")
-        for line, row in body:
-            if any(row[len(header) :]):
-                raise DataError(f"{path}, line {line}: it has more cells than the header.")
-        self.body = [(line, row + [""] * (len(header) - len(row))) for line, row in body]
 
     def split(self, row: Sequence[str]) -> str | None:
-        if self._split is None:
-            return None
-        if (name := split_named(row[self._split])) is None:
-            raise ValueError(f"the split {row[self._split]!r} is not train, val or test")
-        return name
+        return None if self._split is None else split_in(row[self._split])
 
     def weights(self, row: Sequence[str]) -> Weights:
         if self._label is not None:

@@ -21,6 +21,8 @@ from muster.data.tree import Tree, class_name
 
 Kind = Literal["single", "multi", "soft"]
 
+LACKED = "of a class that the run lacks, left out"
+
 
 log = logging.getLogger("muster")
 

@@ -24,6 +24,7 @@ Parser = Callable[[bytes], Record]
 
 _SPELLINGS = {"label": "labels", "length": "lengths", "visible": "visibility"}
 _OF_A_FILE = ("joints", "classes")
+_OF_LABELS = ("label", "classes", "split")
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,16 @@ def format_of(path: Path) -> str | None:
     return by_suffix or (TFRECORDS if tfrecords.is_named_so(path) else None)
 
 
-def stored_in(path: Path, fields: Mapping[str, str], parser: Parser | None) -> Iterator[Stored]:
+def stored_in(
+    path: Path, fields: Mapping[str, str], parser: Parser | None, *, labelled: bool = True
+) -> Iterator[Stored]:
     """The sequences of a file.
 
     Args:
         path: The file.
         fields: Its names for those in `FIELDS`, where they differ.
         parser: Takes the place of `tfrecords.decode`.
+        labelled: If not, a sequence needs no label, and each is given the label 0.
     """
     kind = format_of(path)
     if parser and kind != TFRECORDS:
@@ -59,28 +63,33 @@ def stored_in(path: Path, fields: Mapping[str, str], parser: Parser | None) -> I
     if kind == PENN:
         if fields:
             raise ConfigError("data.fields: the names in Penn Action's files are fixed.")
-        yield Stored("", partial(_penn, path))
+        yield Stored("", partial(_penn, path, labelled))
     elif kind == NPZ:
-        yield from _npz(path, fields)
+        yield from _npz(path, fields, labelled)
     else:
         records = tfrecords.Records(path)
         records.verify()
         for index in range(len(records)):
-            parse = partial(_parsed, records, index, parser or tfrecords.decode, fields)
+            parse = partial(_parsed, records, index, parser or tfrecords.decode, fields, labelled)
             yield Stored(f", record {index}", parse)
 
 
 def _parsed(
-    records: tfrecords.Records, index: int, parser: Parser, fields: Mapping[str, str]
+    records: tfrecords.Records,
+    index: int,
+    parser: Parser,
+    fields: Mapping[str, str],
+    labelled: bool,
 ) -> Record:
     found = parser(records[index])
     if not isinstance(found, Mapping):
         raise ConfigError(f"The parser returned a {type(found).__name__}, not a dict.")
-    return _renamed(found, fields)
+    return _renamed(found, fields, labelled)
 
 
-def _renamed(found: Mapping[str, Any], fields: Mapping[str, str]) -> dict[str, Any]:
+def _renamed(found: Mapping[str, Any], fields: Mapping[str, str], labelled: bool) -> dict[str, Any]:
     held = f"It has: {some(sorted(found), 12) or 'nothing'}"
+    fields = {f: name for f, name in fields.items() if labelled or f not in _OF_LABELS}
     for field, name in fields.items():
         if name not in found:
             raise ValueError(f"it has no {name!r}, which data.fields gives for {field}. {held}")
@@ -88,21 +97,25 @@ def _renamed(found: Mapping[str, Any], fields: Mapping[str, str]) -> dict[str, A
     if fields.keys() & {"keypoints", "features"}:  # The user has chosen between them.
         del usual["keypoints"], usual["features"]
     record = {field: found[name] for field, name in {**usual, **fields}.items() if name in found}
+    if not labelled:
+        record = {f: v for f, v in record.items() if f not in _OF_LABELS} | {"label": np.array(0)}
     if "label" not in record or ("keypoints" in record) == ("features" in record):
         raise ValueError(
-            f"it needs a label, and either keypoints or features. {held}. Name yours as in "
-            "data.fields={keypoints:NAME,label:NAME}"
+            f"it needs {'a label, and ' * labelled}either keypoints or features. {held}. Name "
+            f"yours as in data.fields={{keypoints:NAME{',label:NAME' * labelled}}}"
         )
     return record
 
 
-def _penn(path: Path) -> Record:
+def _penn(path: Path, labelled: bool) -> Record:
     from scipy.io import loadmat
 
     try:
         content = loadmat(path)
     except Exception as error:  # SciPy raises a dozen kinds on a damaged file.
         raise ValueError(f"it cannot be read as a MATLAB 5 file: {error}") from None
+    if not labelled:
+        content["action"] = 0
     if missing := [name for name in ("x", "y", "action") if name not in content]:
         raise ValueError(f"it has no {some(missing)}")
     if content["x"].shape != content["y"].shape:
@@ -115,11 +128,16 @@ def _penn(path: Path) -> Record:
     return record
 
 
-def _npz(path: Path, fields: Mapping[str, str]) -> Iterator[Stored]:
+def _npz(path: Path, fields: Mapping[str, str], labelled: bool) -> Iterator[Stored]:
     try:
-        arrays = _renamed(load_npz(path), fields)
+        arrays = _renamed(load_npz(path), fields, labelled)
     except ValueError as error:
         raise DataError(f"{path}: {error}.") from None
+    values = arrays["keypoints" if "keypoints" in arrays else "features"]
+    # Three axes are one sequence of poses if they end in a joint's two or three values.
+    is_one = values.ndim < 3 or ("keypoints" in arrays and values.shape[2:] in ((2,), (3,)))
+    if not (labelled or is_one):
+        arrays["label"] = np.zeros(len(values), int)
     if arrays["label"].ndim == 0:
         yield Stored("", arrays.copy)
         return

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ SPLIT_WORDS = {
 log = logging.getLogger("muster")
 
 
+@lru_cache(4096)
 def split_named(text: str) -> str | None:
     """The split that a file or folder name speaks of, as `instances_val2017` does."""
     words = [word for word in re.findall(r"[a-z]+", text.lower()) if word in SPLIT_WORDS]

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from muster.contracts import DataError, tf
+from muster.contracts import DataError, limits, tf
 
 # A record is its length, the length's checksum, its content and the content's checksum.
 _HEADER = struct.Struct("<8sI")
@@ -56,11 +56,17 @@ class Records:
 
     def verify(self) -> None:
         """Reads the file through, a record at a time, and checks each against its checksum."""
+        for _ in self.verified():
+            pass
+
+    def verified(self) -> Iterator[tuple[int, bytes]]:
+        """Each record in turn, checked, with the offset of its content."""
         sound = 0
         try:
-            for _ in tf.compat.v1.io.tf_record_iterator(str(self.path)):
+            for content in tf.compat.v1.io.tf_record_iterator(str(self.path)):
+                yield self._offsets[sound] + _HEADER.size, content
                 sound += 1
-        except tf.errors.DataLossError:
+        except (tf.errors.OpError, IndexError):
             raise DataError(f"{self.path}: record {sound} is damaged.") from None
 
     @contextmanager
@@ -82,6 +88,7 @@ class Records:
             end = start + _HEADER.size + int.from_bytes(length, "little") + _FOOTER
         if end > size:
             raise DataError(f"{self.path} is cut short: it ends inside record {len(self)}.")
+        limits.check_bytes(end - start, f"{self.path}, record {len(self)}")
         return end
 
     def _why_unreadable(self, header: bytes) -> str:

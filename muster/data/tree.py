@@ -1,53 +1,124 @@
-"""One walk over a data folder, and text as people save it."""
+"""One walk over a data folder, and the search for the image that an annotation means."""
 
 from __future__ import annotations
 
-import codecs
-import math
+import copy
+import filecmp
 import os
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 from muster.contracts import DataError
 from muster.data import images
-from muster.data.splits import split_named
+from muster.data.splits import or_train, split_named
+from muster.data.text import class_name, flag, number, read_text
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+__all__ = ["SHEET", "Tree", "class_name", "flag", "fold", "number", "parts_of", "read_text"]
+
+SHEET = "muster-inspect"
+"""How the names of contact sheets begin. They are no part of any data set."""
+
+_STRAYS = frozenset(["__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__", "lost+found"])
+_STRAY_STARTS = (".", "~$", SHEET)
+# Links that lead to one folder by ever more ways would make the walk endless.
+_MOST_VISITS = 64
+_FEW = 8
 
 
 class Tree:
-    """The files below a folder, without hidden ones and archivers' strays."""
+    """The files below a folder, without hidden ones, archivers' strays and Muster's own runs.
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.files = sorted(_walk(root, (os.path.realpath(root),)))
-        self._images: dict[str, list[Path]] = defaultdict(list)
-        for path in self.with_suffix(*images.SUFFIXES):
-            self._images[_fold(path.stem)].append(path)
+    Args:
+        root: The folder.
+        media: The folder of the images or videos, if it is named apart from the annotations.
+        deep: Whether to look into the folders in `root`.
+    """
 
-    def with_suffix(self, *suffixes: str) -> list[Path]:
-        return [path for path in self.files if path.suffix.lower() in suffixes]
+    def __init__(self, root: Path, media: Path | None = None, *, deep: bool = True) -> None:
+        self.root, self.media_root = root, media or root
+        self.files = _Walk(deep).of(root)
+        self.media = _Walk(True).of(media) if media else self.files
+        self.split: str | None = None
+        self._prefix = os.path.join(root, "")
+        self._holders: dict[str, dict[str, list[Path]]] = {}
+
+    def of_split(self, split: str | None) -> Tree:
+        """The same files, which the user has named as those of one split."""
+        tree = copy.copy(self)
+        tree.split = split
+        return tree
+
+    def only(self, file: Path) -> Tree:
+        """The same images, with one annotation file."""
+        tree = copy.copy(self)
+        tree.files = [file]
+        return tree
+
+    @cached_property
+    def images(self) -> list[Path]:
+        return self.with_suffix(*images.SUFFIXES, media=True)
+
+    def with_suffix(self, *suffixes: str, media: bool = False) -> list[Path]:
+        files = self.media if media else self.files
+        return [path for path in files if str(path).lower().endswith(suffixes)]
 
     def name(self, path: Path) -> str:
         """The path from the root, for messages."""
-        return os.path.relpath(path, self.root)
+        if (text := str(path)).startswith(self._prefix):
+            return text[len(self._prefix) :]
+        inside = path.is_relative_to(self.media_root)
+        return os.path.relpath(path, self.media_root if inside else self.root)
 
     def split_of(self, path: Path, classes: Container[str] = ()) -> str | None:
         """The split that the nearest folder above a file is named after, below the root.
 
         Folders named after `classes` do not count, since a class may be called "training dog".
         """
-        folders = (name for name in Path(self.name(path)).parts[-2::-1] if name not in classes)
+        folders = (name for name in self.name(path).split(os.sep)[-2::-1] if name not in classes)
         return next(filter(None, map(split_named, folders)), None)
+
+    def by_split(self, files: Iterable[Path], *, own_names: bool = False) -> dict[str, list[Path]]:
+        """The files of each split, by their folders' names or first by their own.
+
+        Files that no name assigns are for training, unless others are named so.
+        """
+        named: dict[str | None, list[Path]] = defaultdict(list)
+        for path in files:
+            named[(split_named(path.name) if own_names else None) or self.split_of(path)] += [path]
+        if self.split and len(named) == 1:
+            return {self.split: named.popitem()[1]}
+        if self.split and self.split in named:
+            return {self.split: named[self.split]}
+        if "train" in named and None in named:
+            raise DataError(
+                f"{self.root}: {self.name(named['train'][0])} is named for training, but "
+                f"{self.name(named[None][0])} could be for training or be held out. Put train, val "
+                "or test in the name, or name each split's files with data.annotations."
+            )
+        splits = defaultdict(list)
+        for name, own in named.items():
+            splits[or_train(name)] += own
+        return {name: splits[name] for name in ("train", "validation", "test") if name in splits}
+
+    def one_per_split(self, files: Iterable[Path]) -> dict[str, Path]:
+        """For formats in which one file describes a whole split."""
+        splits = self.by_split(files, own_names=True)
+        for split, (first, *others) in splits.items():
+            if others:
+                raise DataError(
+                    f"{self.name(first)} and {self.name(others[0])} in {self.root} could both be "
+                    f"the {split} split. Put train, val or test in their names, or name each "
+                    "split's file with data.annotations."
+                )
+        return {split: own[0] for split, own in splits.items()}
+
+    def has_image(self, stem: str) -> bool:
+        return fold(stem) in self._by_stem
 
     def image(self, written: str, near: Path, split: str | None) -> Path | None:
         """The image that an annotation file means, wherever it is and whatever its extension.
@@ -60,105 +131,109 @@ class Tree:
             near: The annotation file.
             split: The split that it describes.
         """
-        parts = [_fold(part) for part in re.split(r"[\\/]+", written.strip())]
+        parts = parts_of(written) or [""]
         stem, suffix = os.path.splitext(parts[-1])
-        found = self._images.get(stem if suffix in images.SUFFIXES else parts[-1], [])
+        stem = stem if suffix in images.SUFFIXES else parts[-1]
+        found = self._by_stem.get(stem, [])
         if len(found) < 2:
             return found[0] if found else None
+        if len(found) > _FEW:
+            found = self._likely(stem, parts[:-1], near)
 
         def fit(path: Path) -> tuple[int, ...]:
-            folders = [_fold(part) for part in path.parts[-2::-1]]
+            folders = [fold(part) for part in path.parts[-2::-1]]
             return (
-                _shared(folders, parts[-2::-1]),
+                shared(folders, parts[-2::-1]),
                 split is not None and self.split_of(path) == split,
-                _shared(path.parts[:-1], near.parts[:-1]),
+                shared(path.parts[:-1], near.parts[:-1]),
                 path.parent == near.parent,
-                _fold(path.suffix) == suffix,
+                fold(path.suffix) == suffix,
                 not re.search("segmentation|mask|panoptic|label", self.name(path.parent).lower()),
                 path.name in written,
             )
 
-        best, second = sorted(found, key=fit, reverse=True)[:2]
-        if fit(best) == fit(second) and best.read_bytes() != second.read_bytes():
-            raise DataError(
-                f"{near}: the image {written!r} could be {self.name(best)} or "
-                f"{self.name(second)}. Remove one, or name the folder in the annotation."
-            )
+        best, *others = sorted(found, key=fit, reverse=True)
+        for second in others:
+            if fit(best) == fit(second) and not _same(best, second):
+                raise DataError(
+                    f"{near}: the image {written!r} could be {self.name(best)} or "
+                    f"{self.name(second)}. Remove one, or name the folder with data.images."
+                )
         return best
 
+    @cached_property
+    def _by_stem(self) -> dict[str, list[Path]]:
+        by_stem = defaultdict(list)
+        for path in self.images:
+            by_stem[fold(path.name.rpartition(".")[0])].append(path)
+        return by_stem
 
-def read_text(path: Path) -> str:
-    """UTF-8 text, or what its byte-order mark says that it is."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
-    declared = re.match(rb"""\s*<\?xml[^>]*encoding=["']([\w.-]+)["']""", content)
-    encoding = next((name for bom, name in _BOMS if content.startswith(bom)), None)
-    if encoding is None and declared and not declared[1].lower().startswith(b"utf"):
-        encoding = declared[1].decode()
-    try:
-        return content.decode(encoding or "utf-8-sig")
-    except LookupError:
-        raise DataError(f"{path}, line 1: unknown encoding {encoding!r}.") from None
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise DataError(
-            f"{path}, line {line}: this is not {encoding or 'UTF-8'} text. Save it as UTF-8."
-        ) from None
-
-
-def number(value: Any) -> float:
-    """A finite number, also one written as text. Raises ValueError otherwise."""
-    text = value
-    if isinstance(value, str) and re.fullmatch(r"\s*-?\d+,(\d{1,2}|\d{4,})\s*", value):
-        text = value.replace(",", ".")  # A decimal comma. "1,234" could be either, so fails.
-    try:
-        if not isinstance(value, bool) and math.isfinite(result := float(text)):
-            return result
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise ValueError(f"{value!r} is not a number")
+    def _likely(self, stem: str, folders: Sequence[str], near: Path) -> list[Path]:
+        """A few of the images with one name, since frame_001 may be in thousands of folders."""
+        if stem not in self._holders:
+            holders = self._holders[stem] = defaultdict(list)
+            for path in self._by_stem[stem]:
+                own = parts_of(str(path.parent))
+                endings = ("/".join(own[start:]) for start in range(len(own)))
+                for key in (*endings, *map(str, path.parents)):
+                    holders[key].append(path)
+        holders = self._holders[stem]
+        endings = ("/".join(folders[start:]) for start in range(len(folders)))
+        found = next(filter(None, map(holders.get, endings)), None)
+        found = found or next(filter(None, map(holders.get, map(str, near.parents))), None)
+        return found or self._by_stem[stem]
 
 
-def flag(value: Any) -> bool:
-    """A yes or no, as annotation tools write it. Raises ValueError otherwise."""
-    word = str(value).strip().lower()
-    if word in ("1", "1.0", "true", "yes"):
-        return True
-    if word in ("0", "0.0", "false", "no", "", "none", "unspecified"):
-        return False
-    raise ValueError(f"{value!r} is neither 0 nor 1")
+def parts_of(written: str) -> list[str]:
+    """A path from any system, in parts that compare equal whatever their case."""
+    return [part for part in fold(written.strip()).replace("\\", "/").split("/") if part.strip(".")]
 
 
-def class_name(value: Any) -> str:
-    """A class name, the same however its accents are encoded. Raises ValueError if empty."""
-    name = "" if value is None else unicodedata.normalize("NFC", str(value)).strip()
-    if not name:
-        raise ValueError("the class name is empty")
-    return name
+def fold(name: str) -> str:
+    return (name if name.isascii() else unicodedata.normalize("NFC", name)).lower()
 
 
-def _shared(first: Sequence[str], second: Sequence[str]) -> int:
+def shared(first: Sequence[str], second: Sequence[str]) -> int:
     """How many leading parts two paths have in common."""
     pairs = zip(first, second, strict=False)
     return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second)))
 
 
-def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).lower()
-
-
-def _walk(folder: Path, above: tuple[str, ...]) -> Iterator[Path]:
+def _same(first: Path, second: Path) -> bool:
     try:
-        children = list(os.scandir(folder))
-    except OSError as error:
-        raise DataError(f"Cannot list {folder}: {error.strerror}.") from None
-    for child in children:
-        if child.name.startswith(".") or child.name == "__MACOSX":
-            continue
-        if child.is_dir():
-            if (real := os.path.realpath(child.path)) not in above:  # A link may lead back up.
-                yield from _walk(Path(child.path), (*above, real))
-        elif child.is_file():
-            yield Path(child.path)
+        return filecmp.cmp(first, second, shallow=False)
+    except OSError:
+        return False
+
+
+class _Walk:
+    def __init__(self, deep: bool) -> None:
+        self._deep, self._visits = deep, Counter[str]()
+
+    def of(self, root: Path) -> list[Path]:
+        """In the order of their paths."""
+        return list(self._below(root, (os.path.realpath(root),)))
+
+    def _below(self, folder: Path, above: tuple[str, ...]) -> Iterator[Path]:
+        try:
+            children = sorted(os.scandir(folder), key=attrgetter("name"))
+        except OSError as error:
+            raise DataError(f"Cannot list {folder}: {error.strerror}.") from None
+        names = {child.name for child in children}
+        if len(above) > 1 and names >= {"config.yaml", "data.json"}:
+            return
+        for child in children:
+            if child.name.startswith(_STRAY_STARTS) or child.name in _STRAYS:
+                continue
+            if child.is_symlink() and not os.path.exists(child.path):
+                yield folder / child.name  # Whoever reads it reports it.
+            elif child.is_file():
+                yield folder / child.name
+            elif child.is_dir() and self._deep:
+                real = os.path.realpath(child.path)
+                if real in above or Path(above[0]).is_relative_to(real):
+                    continue  # A link leads back up.
+                self._visits[real] += 1
+                if self._visits[real] > _MOST_VISITS:
+                    raise DataError(f"Links lead to {real} in over {_MOST_VISITS} ways.")
+                yield from self._below(folder / child.name, (*above, real))

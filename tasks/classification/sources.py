@@ -87,7 +87,7 @@ def _from_arrays(
     inputs = {split: own["input"] for split, own in found.splits.items()}
     if len({x.shape[1:] for x in inputs.values()}) > 1:
         raise DataError(f"{name}: the splits' shapes differ: {[x.shape for x in inputs.values()]}.")
-    pixels = _as_pixels(inputs)
+    pixels = as_pixels(inputs)
     if size and not pixels:
         raise ConfigError(f"data.image_size: {name} holds no 8-bit images that could be resized.")
     inputs = pixels or {split: x.astype(np.float32) for split, x in inputs.items()}
@@ -98,7 +98,7 @@ def _from_arrays(
     return Data(spec, splits, name)
 
 
-def _as_pixels(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray] | None:
+def as_pixels(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray] | None:
     """The arrays as uint8 images with channels last, if they are such, even scaled to 0..1."""
     shape = next(iter(inputs.values())).shape[1:]
     if len(shape) == 2:

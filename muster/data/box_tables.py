@@ -1,0 +1,111 @@
+"""Reads the box CSV of TensorFlow's tutorials: one row for each object, one file for each split."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from muster.contracts import DataError, Problem
+from muster.data import label_tables, tables
+from muster.data.boxes import MISSING, Annotated, Box, Reading
+from muster.data.splits import or_train
+from muster.data.text import class_name, flag, number, sample, stated_size
+from muster.data.tree import Tree
+
+_NAMES = {
+    "filename": label_tables.FILE[:-2],
+    "class": (*label_tables.LABEL, "labelname", "name"),
+    "ymin": ("ymin", "y1"),
+    "xmin": ("xmin", "x1"),
+    "ymax": ("ymax", "y2"),
+    "xmax": ("xmax", "x2"),
+    "width": ("width", "imagewidth"),
+    "height": ("height", "imageheight"),
+    "split": label_tables.SPLIT,
+    "difficult": ("difficult",),
+    "crowd": ("iscrowd", "crowd"),
+}
+_NEEDED = tuple(_NAMES)[:6]
+_EDGES = _NEEDED[2:]
+_EDGE = re.compile(r"\b[xy][\W_]?(min|max|1|2)\b", re.IGNORECASE)
+
+
+def find(tree: Tree) -> list[Path]:
+    """The annotation files, if the folder is in this format."""
+    files = tree.with_suffix(".csv", ".tsv")
+    return [file for file in files if len(_EDGE.findall(sample(file)[:4096])) >= 2]
+
+
+def read(tree: Tree, files: list[Path]) -> Reading:
+    """A row's split is in its column `split`, or in the name of the file or of its folder."""
+    reading = Reading()
+    for usual, path in tree.one_per_split(files).items():
+        items: dict[tuple[str, object], Annotated] = {}
+        missing: dict[str, Problem] = {}
+        for line, row in _rows(path):
+            source = f"{tree.name(path)}, line {line}"
+            try:
+                split = or_train(label_tables.split_in(row["split"])) if "split" in row else usual
+                if not row["filename"]:
+                    raise ValueError("it names no file")
+                box = _box(row)
+            except ValueError as error:
+                raise DataError(f"{path}, line {line}: {error}.") from None
+            own = reading.splits.setdefault(split, [])
+            if (image := tree.image(row["filename"], path, split)) is None:
+                missing.setdefault(row["filename"], Problem(MISSING, source, row["filename"]))
+                continue
+            if (item := items.get((split, image))) is None:
+                size = stated_size(row.get("height"), row.get("width"))
+                item = items[split, image] = Annotated(f"{source}, {image.name}", image, [], size)
+                own.append(item)
+            if box and isinstance(item.boxes, list):
+                item.boxes.append(box)
+        reading.problems += missing.values()
+        # No table of boxes in pixels keeps within the first pixel throughout.
+        if all(edge <= 1.01 for item in items.values() for box in item.boxes for edge in box.edges):
+            for item in items.values():
+                item.relative = True
+    for image in reading.beside(tree):
+        kind = "image without annotations, left out"
+        reading.spare[image] = Problem(kind, tree.name(image), "in no table", bad=False)
+    return reading
+
+
+def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
+    rows = tables.rows(path)
+    heads = [list(map(tables.heading, row)) for _, row in rows[: tables.ABOVE]]
+    found = [_columns(head) for head in heads] or [{}]
+    top = max(range(len(found)), key=lambda place: len(found[place]))
+    where = f"{path}, line {rows[top][0] if rows else 1}"
+    if lacking := [name for name in _NEEDED if name not in found[top]]:
+        raise DataError(
+            f"{where}: the header has no column {lacking[0]}. It needs filename, class, xmin, "
+            "ymin, xmax and ymax."
+        )
+    for name, place in found[top].items():
+        if heads[top].count(heads[top][place]) > 1:
+            raise DataError(f"{where}: the header has the column {name} twice.")
+    body = tables.body(path, rows, top)
+    return [(line, {name: row[i] for name, i in found[top].items()}) for line, row in body]
+
+
+def _columns(header: Sequence[str]) -> dict[str, int]:
+    found = {name: tables.column(header, spellings) for name, spellings in _NAMES.items()}
+    return {name: place for name, place in found.items() if place is not None}
+
+
+def _box(row: Mapping[str, str]) -> Box | None:
+    """A row with only a file's name stands for an image without objects."""
+    if not any(row[name] for name in _NEEDED[1:]):
+        return None
+    edges = []
+    for name in _EDGES:
+        try:
+            edges.append(number(row[name]))
+        except ValueError as error:
+            raise ValueError(f"in {name}, {error}") from None
+    top, left, bottom, right = edges
+    name, crowd = class_name(row["class"]), flag(row.get("crowd"))
+    return Box(name, (top, left, bottom, right), crowd, flag(row.get("difficult")))
