@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypedDict
@@ -19,6 +19,8 @@ from muster.data.tree import Tree
 _OTHER_TASKS = re.compile(r"(captions|person_keypoints|panoptic|stuff|image_info)_")
 _SIGNS = ("images", "annotations", "categories", "file_name")
 _FAULTS = (KeyError, TypeError, AttributeError, ValueError)
+
+Convert = Callable[[Path, dict[str, Any]], list[Any]]
 
 log = logging.getLogger("muster")
 
@@ -52,14 +54,17 @@ def find(tree: Tree) -> list[Path]:
     return [path for path in files if path.name.startswith("instances") or _is_coco(path)]
 
 
-def read(tree: Tree, files: list[Path], *, masks: bool = False) -> Reading:
+def read(
+    tree: Tree, files: list[Path], *, masks: bool = False, convert: Convert | None = None
+) -> Reading:
     """A file's split is in its own name or its folder's. A lone file is for training.
 
-    With `masks`, each box keeps its `segmentation`.
+    With `masks`, each box keeps its `segmentation`. `convert` gives the annotations of a file
+    in a related format, from its path and its content.
     """
     reading = Reading()
     for split, path in tree.one_per_split(files).items():
-        items = _read_file(tree, path, split, reading, masks)
+        items = _read_file(tree, path, split, reading, masks, convert)
         if split != "test" or any(item.boxes for item in items):
             reading.splits[split] = items
     return reading
@@ -71,18 +76,20 @@ def _is_coco(path: Path) -> bool:
 
 
 def _read_file(
-    tree: Tree, path: Path, split: str, reading: Reading, masks: bool
+    tree: Tree, path: Path, split: str, reading: Reading, masks: bool, convert: Convert | None
 ) -> list[Annotated]:
-    content = load_json(path, Any if masks else _WithoutMasks)
+    content = load_json(path, Any if masks or convert else _WithoutMasks)
     if split == "test" and isinstance(content, dict):
         content.setdefault("annotations", [])
     for key in ("images", "annotations", "categories"):
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
             raise DataError(f"{path} is not COCO JSON: it has no list {key!r}.")
+    if convert:
+        content["annotations"] = convert(path, content)
     names = _categories(path, content["categories"], reading.class_ids)
     boxes: dict[Any, list[Box]] = {}
     items, name, position = [], tree.name(path), 0
-    # `_located` around each of a million entries would take a second.
+    # `located` around each of a million entries would take a second.
     try:
         for position, image in enumerate(content["images"]):  # noqa: B007
             if (image_id := _id(image["id"])) in boxes:
@@ -95,7 +102,7 @@ def _read_file(
             else:
                 reading.problems.append(Problem(MISSING, f"{name}, {written}", "not found"))
     except _FAULTS:
-        with _located(path, "images", position):
+        with located(path, "images", position):
             raise
     try:
         for position, annotation in enumerate(content["annotations"]):
@@ -107,7 +114,7 @@ def _read_file(
                 kind = "object of an unlisted image, left out"
                 reading.problems.append(Problem(kind, source, f"image_id {image_id}"))
     except _FAULTS:
-        with _located(path, "annotations", position):
+        with located(path, "annotations", position):
             raise
     return items
 
@@ -116,7 +123,7 @@ def _categories(path: Path, categories: list[Any], class_ids: dict[str, int]) ->
     """This file's names by id. Adds new names to `class_ids`, which all splits share."""
     names: dict[int, str] = {}
     for position, category in enumerate(categories):
-        with _located(path, "categories", position):
+        with located(path, "categories", position):
             key, name = _id(category["id"]), class_name(category["name"])
             if not isinstance(key, int):
                 raise ValueError(f"the id {key!r} is not a whole number")
@@ -161,7 +168,8 @@ def _id(value: Any) -> int | str:
 
 
 @contextmanager
-def _located(path: Path, section: str, position: int) -> Iterator[None]:
+def located(path: Path, section: str, position: int) -> Iterator[None]:
+    """Turns the errors of reading one entry into a DataError that names it."""
     try:
         yield
     except KeyError as error:

@@ -28,6 +28,9 @@ _STRAY_STARTS = (".", "~$", SHEET)
 # Links that lead to one folder by ever more ways would make the walk endless.
 _MOST_VISITS = 64
 _FEW = 8
+_MAP_FOLDER = re.compile(
+    r"(?!.*(image|img))(panoptic.*|stuff.*|segmentation(class|object).*|masks?)", re.IGNORECASE
+)
 
 
 class Tree:
@@ -135,15 +138,18 @@ class Tree:
         stem, suffix = os.path.splitext(parts[-1])
         stem = stem if suffix in images.SUFFIXES else parts[-1]
         found = self._by_stem.get(stem, [])
-        if len(found) < 2:
-            return found[0] if found else None
         if len(found) > _FEW:
             found = self._likely(stem, parts[:-1], near)
+        if suffix != ".png":  # Then a label map of the same name is never the image.
+            found = [path for path in found if not self._is_map(path) or path.parent == near.parent]
+        if len(found) < 2:
+            return found[0] if found else None
 
         def fit(path: Path) -> tuple[int, ...]:
             folders = [fold(part) for part in path.parts[-2::-1]]
             return (
                 shared(folders, parts[-2::-1]),
+                not self._is_map(path),
                 split is not None and self.split_of(path) == split,
                 shared(path.parts[:-1], near.parts[:-1]),
                 path.parent == near.parent,
@@ -160,6 +166,11 @@ class Tree:
                     f"{self.name(second)}. Remove one, or name the folder with data.images."
                 )
         return best
+
+    def _is_map(self, path: Path) -> bool:
+        if not str(path).lower().endswith(".png"):
+            return False
+        return any(map(_MAP_FOLDER.fullmatch, self.name(path).split(os.sep)[:-1]))
 
     @cached_property
     def _by_stem(self) -> dict[str, list[Path]]:
