@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from muster.contracts import ConfigError, MusterError
 from muster.registry import plugins
 
 if TYPE_CHECKING:
     import pandas
+
+    from muster.cli.loaded import Model
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -63,6 +65,40 @@ def train(*arguments: str) -> dict[str, Any]:
 
     with terminal.showing_log():
         return training.from_python(list(arguments))
+
+
+def load(
+    run: str | os.PathLike[str],
+    *overrides: str,
+    checkpoint: Literal["best", "last"] = "best",
+    task: str | None = None,
+    plugins: Sequence[str | os.PathLike[str]] = (),
+) -> Model:
+    """A run's model, as in `load("runs/NAME").predict("photo.jpg")`. Its data may be gone.
+
+    Args:
+        run: A run folder.
+        *overrides: As for `muster predict`, such as "task.score_threshold=0.3".
+        checkpoint: Which weights.
+        task: Which task of a multitask run.
+        plugins: Files or modules to import. A run that was made elsewhere imports no others.
+
+    Raises:
+        ConfigError: For a mistake in the arguments, or a task that cannot predict.
+        DataError: If the run has no whole checkpoint.
+    """
+    from muster.cli import loaded, terminal
+
+    if not isinstance(run, str | os.PathLike):
+        raise ConfigError('muster.load takes a run\'s folder, such as result["run_dir"].')
+    if checkpoint not in ("best", "last"):
+        raise ConfigError(f'checkpoint={checkpoint!r}: expected "best" or "last".')
+    if odd := [line for line in overrides if not isinstance(line, str) or "=" not in line]:
+        raise ConfigError(f'muster.load takes overrides such as "threads=1", not {odd[0]!r}.')
+    named = list(map(os.fspath, [plugins] if isinstance(plugins, str | os.PathLike) else plugins))
+    with terminal.showing_log():
+        chosen = loaded.choose(os.fspath(run), overrides, checkpoint, task, named)
+        return loaded.Model(chosen.predictor())
 
 
 def list_runs(*paths: str | os.PathLike[str]) -> pandas.DataFrame:

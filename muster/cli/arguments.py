@@ -5,14 +5,16 @@ from __future__ import annotations
 import argparse
 import logging
 import os
+import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from muster.config.compose import Composer, is_run
 from muster.contracts import ConfigError
 from muster.contracts.errors import suggest
 from muster.registry import plugins
+from muster.runs import trust
 from muster.runs.folder import RunFolder
 
 log = logging.getLogger("muster")
@@ -74,16 +76,22 @@ def composer(arguments: argparse.Namespace) -> Composer:
 def load_plugins_of(folder: RunFolder, named: list[str]) -> None:
     """Loads the plug-ins of a run's latest launch."""
     environment = folder.environment()
-    load_recorded_plugins([environment, *environment["resumes"]][-1]["plugins"], named)
+    load_recorded_plugins([environment, *environment["resumes"]][-1], named)
 
 
-def load_recorded_plugins(recorded: list[str], named: list[str]) -> None:
-    """Loads the plug-ins that are named, and the recorded ones that they do not replace."""
-    replaced = {os.path.basename(plugin) for plugin in named}
-    wanted = [plugin for plugin in recorded if os.path.basename(plugin) not in replaced]
+def load_recorded_plugins(launch: Mapping[str, Any], named: list[str]) -> None:
+    """Loads the named plug-ins. Then the launch's others, unless it was made elsewhere."""
     plugins.load(named)
-    loaded = {os.path.basename(plugin) for plugin in plugins.in_use()}
-    for plugin in (plugin for plugin in wanted if os.path.basename(plugin) not in loaded):
+    known = {os.path.basename(plugin) for plugin in (*named, *plugins.in_use())}
+    wanted = [plugin for plugin in launch["plugins"] if os.path.basename(plugin) not in known]
+    if wanted and not trust.made_here(launch):
+        log.warning(
+            "This folder was made elsewhere, so its plug-ins are not imported. If you trust their "
+            "code, add: %s",
+            shlex.join(word for plugin in wanted for word in ("--plugin", plugin)),
+        )
+        return
+    for plugin in wanted:
         log.info("Importing the recorded plug-in %s.", plugin)
         try:
             plugins.load([plugin])
@@ -95,4 +103,5 @@ def load_recorded_plugins(recorded: list[str], named: list[str]) -> None:
 
 def origin(argv: Sequence[str], **more: Any) -> dict[str, Any]:
     """What environment.json records of how a run was launched."""
-    return {"program": sys.argv[0], "command": list(argv), "plugins": plugins.in_use(), **more}
+    launch = {"program": sys.argv[0], "command": list(argv), "plugins": plugins.in_use(), **more}
+    return launch | {"seal": trust.seal(launch | {"working_folder": os.getcwd()})}

@@ -8,9 +8,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from muster.cli import arguments, sweeping_display
+from muster.cli import arguments, repeat, sweeping_display
+from muster.config import overrides
 from muster.config.compose import Composer
 from muster.contracts import ConfigError
+from muster.runs import trust
 from muster.runs.files import Place
 from muster.runs.folder import fresh_place
 from muster.sweep import run
@@ -36,7 +38,8 @@ def start(composer: Composer, given: argparse.Namespace, argv: list[str]) -> int
 def resume(place: Place, given: argparse.Namespace) -> int:
     """Makes the sweep's plan again, from the folder where it was launched."""
     header = Ledger.load(place).header
-    arguments.load_recorded_plugins(header["plugins"], given.plugin)
+    _refuse_foreign_code(header, place)
+    arguments.load_recorded_plugins(header, given.plugin)
     for line in given.overrides:
         if not line.startswith(("search.", "hydra/launcher", "hydra.launcher", "+hydra.launcher")):
             raise ConfigError(f"{line}: a resumed sweep takes only search.* and launcher settings.")
@@ -46,7 +49,21 @@ def resume(place: Place, given: argparse.Namespace) -> int:
     home = header["working_folder"]
     with contextlib.chdir(home if os.path.isdir(home) else "."):
         plan = Plan.check(Composer(**sources), lines)
-        return _sweep(plan, place, arguments.origin(header["command"], overrides=lines))
+        origin = arguments.origin(header["command"], overrides=lines, sources=sources)
+        return _sweep(plan, place, origin)
+
+
+def _refuse_foreign_code(header: Mapping[str, Any], place: Place) -> None:
+    """Hydra's own settings can import and run anything, and a config folder can hold those."""
+    risky = [line for line in header["overrides"] if "hydra" in line.partition("=")[0]]
+    risky += filter(None, header["sources"].values())
+    if risky and not trust.made_here(header):
+        typed = [word for word in header["command"] if not word.startswith("sweep_dir=")]
+        again = repeat.line([*typed, f"sweep_dir={overrides.spell(str(place))}"])
+        raise ConfigError(
+            f"{place} was made elsewhere, and {risky[0]} could run code. If you trust it, go on "
+            f"with the sweep by its own command:\n  {again}"
+        )
 
 
 def _sweep(plan: Plan, place: Place, origin: Mapping[str, Any]) -> int:

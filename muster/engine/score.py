@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
 import logging
@@ -133,4 +134,6 @@ def _member(
         raise ConfigError(
             f"--split {split}: the data has only {', '.join(splits)}.{suggest(split, splits)}"
         )
-    return Member.create(member, config, data, {name: splits[name]}), name
+    # The task surveys what it surveyed in training, so that its facts, and the figures, agree.
+    surveyed = Member.create(member, config, data, splits if same_data else {name: splits[name]})
+    return dataclasses.replace(surveyed, splits={name: splits[name]}), name

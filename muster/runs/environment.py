@@ -24,12 +24,17 @@ _PACKAGES = (
 )
 
 
-def describe() -> dict[str, Any]:
-    """The time, host, working folder, versions and git commit."""
-    versions = {"python": platform.python_version()}
+def versions() -> dict[str, str]:
+    """Of Python, and of the packages that a result depends on."""
+    found = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def describe() -> dict[str, Any]:
+    """The time, host, working folder, versions and git commit."""
     commit = _git("rev-parse", "HEAD")
     return {
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -37,7 +42,7 @@ def describe() -> dict[str, Any]:
         "pid": os.getpid(),
         "platform": platform.platform(),
         "working_folder": os.getcwd(),
-        "versions": versions,
+        "versions": versions(),
         "git": commit and {"commit": commit, "dirty": bool(_git("status", "-uno", "--porcelain"))},
     }
 

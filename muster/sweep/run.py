@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from muster.contracts import ConfigError
 from muster.engine import resume, signals
-from muster.runs import environment
+from muster.runs import environment, trust
 from muster.runs.files import Place
 from muster.runs.folder import RunFolder, claimed
 from muster.sweep import ledger as ledger_file
@@ -85,7 +85,8 @@ def _open(plan: Plan, place: Place, origin: Mapping[str, Any]) -> Ledger:
     ledger = Ledger.load(place)
     _check_same(header, ledger)
     ledger.status = "running"
-    ledger.header |= {key: header[key] for key in ("search", "overrides", "plugins")}
+    renewed = ("search", "overrides", "plugins", "sources", "working_folder", "seal")
+    ledger.header |= {key: header[key] for key in renewed}
     for trial in ledger.trials:
         # The sweep may have been killed between a trial's end and its record.
         if trial.status not in FINISHED and ledger.follow(trial).get("status") in FINISHED:
@@ -185,6 +186,7 @@ class _Dispatcher:
         own = [line for line in trial.overrides if not _is_the_sweeps(line)]
         origin = {"program": header["program"], "command": [*header["flags"], *own]}
         origin |= {"plugins": header["plugins"], "choices": composed.choices}
+        origin["seal"] = trust.seal(origin)
         return {
             "config": {**composed.config, "run_dir": folder.place.path},
             "origin": origin | {"sweep": {"id": header["id"], "trial": trial.number}},

@@ -1,5 +1,5 @@
 """Image classification."""
 
-from muster.tasks.classification import sources, task
+from muster.tasks.classification import serving, sources, task
 
-__all__ = ["sources", "task"]
+__all__ = ["serving", "sources", "task"]

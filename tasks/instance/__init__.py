@@ -1,5 +1,5 @@
 """Instance segmentation with Mask R-CNN."""
 
-from muster.tasks.instance import sources, task
+from muster.tasks.instance import serving, sources, task
 
-__all__ = ["sources", "task"]
+__all__ = ["serving", "sources", "task"]

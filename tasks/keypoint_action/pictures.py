@@ -26,9 +26,13 @@ def strip(
 
     sheet = Image.new("RGB", (_POSES * _CELL, _CAPTION + _CELL), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
-    truth, guess = int(example["label"]), int(probabilities.argmax())
-    caption = f"truth: {classes[truth]}    predicted: {classes[guess]} ({probabilities[guess]:.0%})"
-    pen.text((6, 5), caption, _RIGHT if truth == guess else _WRONG, font)
+    guess = int(probabilities.argmax())
+    caption, colour = f"predicted: {classes[guess]} ({probabilities[guess]:.0%})", _BONE
+    if "label" in example:
+        truth = int(example["label"])
+        caption = f"truth: {classes[truth]}    {caption}"
+        colour = _RIGHT if truth == guess else _WRONG
+    pen.text((6, 5), caption, colour, font)
     for column, frame in enumerate(frames):
         left = column * _CELL
         pen.rectangle((left, _CAPTION, left + _CELL, _CAPTION + _CELL), outline="lightgrey")

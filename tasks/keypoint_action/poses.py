@@ -11,7 +11,7 @@ TORSO = 0.5
 """The largest distance among the shoulders and hips of a normalised pose."""
 
 # Movement between frames is small. This brings it nearer to the size of the positions.
-_MOTION_GAIN = 4.0
+MOTION_GAIN = 4.0
 
 
 def seen_in(example: Example) -> np.ndarray:
@@ -64,7 +64,7 @@ def channels(poses: np.ndarray, seen: np.ndarray, travel: np.ndarray | None) -> 
     if travel is not None:
         steps = np.zeros_like(poses)
         steps[1:] = (poses[1:] - poses[:-1]) * (seen[1:] & seen[:-1])[..., None]
-        parts += [steps * _MOTION_GAIN, travel * _MOTION_GAIN]
+        parts += [steps * MOTION_GAIN, travel * MOTION_GAIN]
     return np.concatenate([part.reshape(len(poses), -1) for part in parts], axis=1)
 
 

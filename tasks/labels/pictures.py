@@ -7,17 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-_SIDE = 192
+SIDE = 192
 _LINE = 20
 _GAP = 4
 _MOST_NAMES = 5
 
 
 def strip(
-    frames: np.ndarray, truth: np.ndarray, probabilities: np.ndarray, classes: Sequence[str]
+    frames: np.ndarray, truth: np.ndarray | None, probabilities: np.ndarray, classes: Sequence[str]
 ) -> np.ndarray:
     """The frames from left to right. `truth` and `probabilities` have a value for each class."""
-    scale = _SIDE / max(frames.shape[1:3])
+    scale = SIDE / max(frames.shape[1:3])
     height, width = (max(round(side * scale), 1) for side in frames.shape[1:3])
     lines = captions(truth, probabilities, classes)
     font, top = ImageFont.load_default(14), _LINE * len(lines)
@@ -31,13 +31,15 @@ def strip(
     return np.asarray(sheet)
 
 
-def captions(truth: np.ndarray, probabilities: np.ndarray, classes: Sequence[str]) -> list[str]:
-    """The true classes, and the likeliest ones with their probabilities."""
+def captions(
+    truth: np.ndarray | None, probabilities: np.ndarray, classes: Sequence[str]
+) -> list[str]:
+    """The true classes, if they are known, and the likeliest ones with their probabilities."""
     names = [" ".join(name.split()) for name in classes]
-    true = [label for label in np.argsort(-truth, kind="stable") if truth[label] > 0]
+    true = [] if truth is None else np.argsort(-truth, kind="stable")[: (truth > 0).sum()].tolist()
     likeliest = np.argsort(-probabilities, kind="stable")[: min(max(len(true), 3), _MOST_NAMES)]
     more = ", ..." if len(true) > _MOST_NAMES else ""
     return [
         f"truth: {', '.join(names[label] for label in true[:_MOST_NAMES]) or 'none'}{more}",
         "predicted: " + ", ".join(f"{names[i]} {probabilities[i]:.2f}" for i in likeliest),
-    ]
+    ][truth is None :]

@@ -1,5 +1,5 @@
 """Panoptic segmentation: instances of things, and regions of stuff."""
 
-from muster.tasks.panoptic import sources, task
+from muster.tasks.panoptic import serving, sources, task
 
-__all__ = ["sources", "task"]
+__all__ = ["serving", "sources", "task"]

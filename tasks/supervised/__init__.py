@@ -2,4 +2,4 @@
 
 from muster.tasks.supervised import named, sources, task
 
-__all__ = ["named", "sources", "task"]
+__all__ = ["named", "serving", "sources", "task"]

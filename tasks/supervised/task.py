@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
+
+import numpy as np
 
 from muster.contracts import (
     Batch,
     ConfigError,
     Count,
     DataSpec,
+    Examples,
     HostMetric,
     Losses,
     Metrics,
@@ -44,6 +48,7 @@ class _Known:
     adds: bool
     two_heads: bool
     output_names: Any
+    gives_probabilities: bool
 
 
 @register.task(
@@ -69,6 +74,17 @@ class Supervised(Task):
     metric: tuple[str, ...] | str = "auto"
     ignore_label: int | None = None
     auxiliary_weight: NonNegative = 0.4
+
+    def survey(self, spec: DataSpec, splits: Mapping[str, Examples]) -> DataSpec:
+        """Records an example's shapes and types, by which the model is built without its data."""
+        example = next(iter(splits.values()))[0]
+        arrays = {k: np.asarray(v) for k, v in example.items()}
+        fields = {
+            name: [list(array.shape), array.dtype.name.replace("float64", "float32")]
+            for name, array in arrays.items()
+            if array.dtype.kind in "biuf"
+        }
+        return dataclasses.replace(spec, facts={**spec.facts, "fields": fields})
 
     def for_model(self, model: keras.Model, spec: DataSpec, sample: Batch) -> Task:
         if type(model).train_step is not keras.Model.train_step:
@@ -100,7 +116,11 @@ class Supervised(Task):
         functions = {name: named.loss(name) for name in losses}
         names = None if two_heads else model.output_names
         own = compiled.CompiledLosses(model, names, _heads(outputs)[0]) if is_compiled else None
-        return self.knowing(_Known(model, own, functions, metrics, adds, two_heads, names))
+        is_row = not tf.nest.is_nested(main) and main.shape.rank == 2
+        probabilities = bool(spec.classes) and is_row and are_probabilities(main)
+        return self.knowing(
+            _Known(model, own, functions, metrics, adds, two_heads, names, probabilities)
+        )
 
     def forward(self, model: keras.Model, batch: Batch, *, training: bool) -> Any:
         features = _parts(batch)[0]

@@ -33,7 +33,7 @@ def even_times(length: int, count: int, stride: Stride, clips: int) -> list[list
     """The frame numbers of each evaluation clip."""
     if stride == "auto":
         return [_spread(0, length, count, (clip + 0.5) / clips) for clip in range(clips)]
-    starts = (round(share * _slack(length, count, stride)) for share in _shares(clips))
+    starts = (round(share * _slack(length, count, stride)) for share in shares(clips))
     return [_strided(start, length, count, stride) for start in starts]
 
 
@@ -49,7 +49,7 @@ def random_box(
 
 def even_boxes(frame: Size, shape: Size, crops: int) -> list[Box]:
     """The largest windows of this shape, from one end of the frame to the other."""
-    return [_placed(frame, _largest(frame, shape), share, share) for share in _shares(crops)]
+    return [_placed(frame, _largest(frame, shape), share, share) for share in shares(crops)]
 
 
 def read(video: Video, times: list[int]) -> np.ndarray:
@@ -76,7 +76,8 @@ def recoloured(clip: np.ndarray, strength: float, rng: np.random.Generator) -> n
     return np.asarray(levels.round().clip(0, 255).astype(np.uint8).take(clip))
 
 
-def _shares(count: int) -> list[float]:
+def shares(count: int) -> list[float]:
+    """Evenly from 0 to 1, or the middle for one."""
     return [0.5] if count == 1 else [number / (count - 1) for number in range(count)]
 
 

@@ -34,7 +34,7 @@ Share = Annotated[float, Gt(0), Le(1)]
 
 _MULTI_SCORES = ("mean_pr_auc", "pr_auc", "mean_roc_auc", "recall_at_precision_95")
 
-_DRAWN_FRAMES = 6
+DRAWN_FRAMES = 6
 
 
 @register.task(
@@ -93,6 +93,10 @@ class Video(Task):
         monitor = _MULTI_SCORES[0] if self._multi_label else "accuracy"
         return dataclasses.replace(spec, facts={**spec.facts, "monitor": monitor})
 
+    def for_model(self, model: keras.Model, spec: DataSpec, sample: Batch) -> Task:
+        self._multi_label = spec.facts.get("labels") == "multi"  # A prediction surveys no data.
+        return self
+
     def prepare(self, example: Example, spec: DataSpec, rng: np.random.Generator | None) -> Example:
         """One clip for training. For evaluation, all views of the video along a first axis."""
         if missing := {"video", "label"} - example.keys():
@@ -138,9 +142,14 @@ class Video(Task):
 
     def picture(self, example: Example, prediction: Any, spec: DataSpec) -> np.ndarray:
         video = example["video"]
-        (times,) = clips.even_times(len(video), _DRAWN_FRAMES, "auto", clips=1)
+        (times,) = clips.even_times(len(video), DRAWN_FRAMES, "auto", clips=1)
         truth = as_row(example["label"], len(spec.classes))
         return pictures.strip(clips.read(video, times), truth, prediction, spec.classes)
+
+    def eval_shape(self, shape: clips.Size) -> clips.Size:
+        """That of the evaluation crops, given that of the training crops."""
+        scale = (self.eval_size or min(shape)) / min(shape)
+        return round(shape[0] * scale), round(shape[1] * scale)
 
     def _random_clip(
         self, video: Footage, count: int, shape: clips.Size, rng: np.random.Generator
@@ -151,8 +160,7 @@ class Video(Task):
         return clip[:, :, ::-1] if self.flip and rng.random() < 0.5 else clip
 
     def _views(self, video: Footage, count: int, shape: clips.Size) -> np.ndarray:
-        scale = (self.eval_size or min(shape)) / min(shape)
-        shape = round(shape[0] * scale), round(shape[1] * scale)
+        shape = self.eval_shape(shape)
         times = clips.even_times(len(video), count, self.stride, self.eval_clips)
         # One read for all clips, since a video that is not cached is decoded by each.
         frames = clips.read(video, [number for clip in times for number in clip])

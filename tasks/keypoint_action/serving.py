@@ -1,0 +1,129 @@
+"""Prediction and export for actions from keypoints."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from muster.contracts import DataError, Example, tf
+from muster.contracts.errors import some
+from muster.contracts.serving import Outputs, Signature, Tensors
+from muster.data import joints, sequence_files
+from muster.data.sequence_files import Record
+from muster.data.sequence_records import Reading
+from muster.data.sequences import stated_shape
+from muster.tasks.keypoint_action import pictures, poses, traced
+from muster.tasks.keypoint_action.task import KeypointAction
+from muster.tasks.labels.serving import LabelServing
+
+
+class KeypointServing(LabelServing, task=KeypointAction):
+    """Takes the files of training, with or without labels, and arrays of one sequence."""
+
+    settings: ClassVar[Sequence[str]] = (
+        "data.joints",
+        "data.fields",
+        "data.min_confidence",
+        "data.feature_size",
+    )
+
+    def blank(self) -> Example:
+        return {self._field: np.zeros(stated_shape(self.spec), np.float32), "label": 0}
+
+    def listed(self, folder: Path, files: Sequence[Path]) -> Sequence[Path]:
+        return list(filter(sequence_files.format_of, files))
+
+    def read(self, source: Any) -> Example | Sequence[Example | DataError]:
+        if not isinstance(source, Path):
+            record = source if isinstance(source, Mapping) else {self._field: source}
+            found = [self._example(lambda: {**record, "label": 0})]
+        elif sequence_files.format_of(source):
+            fields = self.data.get("fields") if source.suffix.lower() != ".mat" else None
+            stored = list(sequence_files.stored_in(source, fields or {}, None, labelled=False))
+            found = [self._example(one.load) for one in stored]
+            if not stored or stored[0].place:
+                return found
+        else:
+            raise DataError("not a .mat, .npz or .tfrecord file")
+        if isinstance(found[0], DataError):
+            raise found[0]
+        return found[0]
+
+    def draws(self) -> bool:
+        return bool(self._joints)
+
+    def picture(self, example: Example, outputs: Outputs) -> np.ndarray:
+        layout = joints.layout(self._joints)
+        return pictures.strip(example, layout, outputs["probabilities"], self.spec.classes)
+
+    def signatures(self) -> Mapping[str, Signature]:
+        inputs = {self._field: tf.TensorSpec([None, *stated_shape(self.spec)[1:]])}
+        if not self._joints:
+            return {"serving_default": Signature(inputs, self._prepared)}
+        signature = Signature(
+            inputs | {"visible": tf.TensorSpec([None, len(self._joints)])},
+            self._prepared,
+            lambda example: {**example, "visible": poses.seen_in(example)},
+        )
+        return {"serving_default": signature}
+
+    def trials(self, examples: Sequence[Example], scratch: Path) -> Sequence[Example]:
+        """Also noise that is short, and noise that is too long, with some joints unseen."""
+        rng, (frames, *frame) = np.random.default_rng(0), stated_shape(self.spec)
+        noise = [rng.normal(size=(n, *frame)).astype(np.float32) for n in (5, 2 * frames + 1)]
+        return [
+            *examples,
+            *({self._field: x, "visible": rng.random(x.shape[:2]) > 0.3} for x in noise),
+        ]
+
+    @property
+    def _joints(self) -> tuple[str, ...]:
+        return tuple(self.spec.facts.get("joints", ()))
+
+    @property
+    def _field(self) -> str:
+        return "keypoints" if self._joints else "features"
+
+    def _example(self, load: Callable[[], Record]) -> Example | DataError:
+        """With its joints in the run's order. Without names, it is taken to have the run's."""
+        named, width = self.data.get("joints", "auto"), stated_shape(self.spec)[1]
+        names = joints.LAYOUTS.get(named) if isinstance(named, str) else tuple(named)
+        size = self.data.get("feature_size") or width
+        try:
+            if self._field not in (record := load()):
+                raise ValueError(f"the run needs {self._field}")
+            if not (names or "joints" in record or self._is_another_layout(record)):
+                names = self._joints
+            clip = Reading(names, size, self.data.get("min_confidence", 0.0)).clip(record)
+        except ValueError as error:
+            return DataError(str(error))
+        if not self._joints:
+            fits = clip.shape[1] == width
+            return clip.arrays if fits else DataError(f"the run has {width} features in a frame")
+        if missing := [name for name in self._joints if name not in clip.joints]:
+            return DataError(f"it lacks the joints {some(missing)}")
+        order = [clip.joints.index(name) for name in self._joints]
+        return {name: array[:, order] for name, array in clip.arrays.items()}
+
+    def _is_another_layout(self, record: Record) -> bool:
+        shape = np.shape(record[self._field])
+        return len(shape) == 3 and shape[1] != len(self._joints)
+
+    def _prepared(self, inputs: Tensors) -> Tensors:
+        task, slots, values = self.task, self.spec.input_shape[0], inputs[self._field]
+        kept = traced.kept_frames(tf.shape(values)[0], task.stride, slots)
+        values = tf.gather(values, kept)
+        if self._joints:
+            finite = tf.reduce_all(tf.math.is_finite(values), axis=-1)
+            values = traced.channels(
+                values,
+                finite & (tf.gather(inputs["visible"], kept) > 0),
+                joints.layout(self._joints),
+                one_scale=task.normalise == "sequence",
+                motion=task.motion,
+            )
+        marked = tf.pad(values, [[0, 0], [0, 1]], constant_values=1.0)
+        return {"input": tf.pad(marked, [[0, slots - tf.size(kept)], [0, 0]])}

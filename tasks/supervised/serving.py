@@ -1,0 +1,84 @@
+"""Prediction and export for any Keras model on arrays."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from muster.contracts import ConfigError, DataError, Example, tf
+from muster.contracts.errors import some
+from muster.contracts.serving import Outputs, Serving, Signature, Tensors, plain
+from muster.data import given
+from muster.data.arrays import load_npz
+from muster.data.pairs import part_of
+from muster.tasks.labels.serving import LabelServing
+from muster.tasks.supervised.task import Supervised
+
+
+class SupervisedServing(LabelServing, task=Supervised):
+    """Gives the model's outputs as they are, and the class too where they tell one."""
+
+    suffixes: ClassVar[Sequence[str]] = given.SUFFIXES
+    settings: ClassVar[Sequence[str]] = ()
+    any_batch: ClassVar[bool] = True
+
+    def blank(self) -> Example:
+        if not (fields := self.spec.facts.get("fields")):
+            raise ConfigError("This run has not recorded its inputs' shapes, so it cannot predict.")
+        return {name: np.zeros(shape, kind) for name, (shape, kind) in fields.items()}
+
+    def read(self, source: Any) -> Example | Sequence[Example | DataError]:
+        blank, fields = self.blank(), self._features()
+        if len(fields) == 1 and not isinstance(source, Mapping) and "input" in fields:
+            arrays: Any = {"input": given.inputs_in(source)}
+        else:
+            arrays = load_npz(source) if isinstance(source, Path) else source
+        if not isinstance(arrays, Mapping) or fields.keys() - arrays.keys():
+            raise DataError(f"it needs arrays with the names {some(fields, 20)}")
+        found = {field: given.as_array(arrays[name]) for name, field in fields.items()}
+        return given.examples_of(found, {field: blank[field] for field in found})
+
+    def outputs(self, predictions: Any) -> Tensors:
+        found = dict(Serving.outputs(self, predictions))
+        if tf.nest.is_nested(predictions) or predictions.shape.rank != 2:
+            return found
+        classes, is_probability = len(self.spec.classes), self.task.known.gives_probabilities
+        if predictions.shape[1] == classes > 1:
+            found |= super().outputs(predictions if is_probability else tf.nn.softmax(predictions))
+        elif (predictions.shape[1], classes) == (1, 2) and is_probability:
+            found |= super().outputs(tf.concat([1 - predictions, predictions], axis=1))
+        return found
+
+    def describe(self, example: Example, outputs: Outputs) -> dict[str, Any]:
+        if not self._names_a_class(outputs):
+            return Serving.describe(self, example, outputs)
+        return super().describe(example, outputs) | {"output": plain(outputs["output"])}
+
+    def difference(self, expected: Outputs, actual: Outputs) -> float | None:
+        kind = LabelServing if self._names_a_class(expected) else Serving
+        return kind.difference(self, expected, actual)
+
+    def signatures(self) -> Mapping[str, Signature]:
+        blank, fields = self.blank(), self._features()
+        signature = Signature(
+            {name: tf.TensorSpec(blank[f].shape, blank[f].dtype) for name, f in fields.items()},
+            lambda inputs: {field: inputs[name] for name, field in fields.items()},
+            lambda example: {name: example[field] for name, field in fields.items()},
+        )
+        return {"serving_default": signature}
+
+    def trials(self, examples: Sequence[Example], scratch: Path) -> Sequence[Example]:
+        return examples or given.made_up(self.blank())
+
+    def _names_a_class(self, outputs: Outputs) -> bool:
+        return {"output", "probabilities", "class"} <= outputs.keys()
+
+    def _features(self) -> dict[str, str]:
+        """The fields that the model takes, by the names that a caller knows them by."""
+        fields = {name: name for name in self.blank()}
+        features = part_of(fields, "input") or [f for f in fields if f not in ("label", "weight")]
+        return {re.sub(r"\W", "_", f.removeprefix("input.")): f for f in tf.nest.flatten(features)}
