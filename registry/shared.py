@@ -76,10 +76,13 @@ class DataSettings:
             Where it has none, a fifth is held out.
         holdout_seed: Picks the held-out examples. It is apart from `seed`, so that runs with
             different seeds are scored on the same examples.
+        bad_examples: What to do about unreadable files, impossible boxes and the like: go on
+            without them, with a count, or refuse to start. Either way data.json lists them all.
     """
 
     holdout: Annotated[float, Gt(0), Lt(1)] | None = None
     holdout_seed: Natural = 0
+    bad_examples: Literal["skip", "stop"] = "skip"
 
 
 @dataclass(frozen=True, kw_only=True)

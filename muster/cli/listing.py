@@ -7,6 +7,7 @@ from pathlib import Path
 
 from muster.cli import arguments, terminal
 from muster.config.compose import Composer
+from muster.config.user_yaml import text_of
 from muster.contracts import ConfigError
 from muster.contracts.errors import some, suggest
 from muster.registry import entries, keys, values
@@ -59,7 +60,7 @@ def _summaries(composer: Composer, kind: str) -> dict[str, str]:
 
 
 def _comment(path: Path) -> str:
-    lines = path.read_text("utf-8-sig", "replace").splitlines()
+    lines = text_of(path).splitlines()
     comments = (line[1:].strip() for line in lines if line[:1] == "#" and "@package" not in line)
     return next(comments, "A preset.")
 
@@ -71,9 +72,7 @@ def _entry(composer: Composer, kind: str, name: str) -> None:
             f"There is no {kind} {name!r}.{suggest(name, known)}\n  Choices: {', '.join(known)}"
         )
     if path := composer.presets(kind).get(name):
-        terminal.say(
-            f"{kind}={name}, defined in {path}\n\n{path.read_text('utf-8-sig', 'replace')}"
-        )
+        terminal.say(f"{kind}={name}, defined in {path}\n\n{text_of(path)}")
         return
     entry = entries.find(kind, name)
     terminal.say(f"{kind}={name}: {entry.summary}\nDefined in {entry.location}\n")

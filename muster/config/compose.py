@@ -24,7 +24,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from muster.config import loader, members, overrides, unused
+from muster.config import loader, members, overrides, unused, user_yaml
 from muster.config.validate import validate
 from muster.contracts import ConfigError
 from muster.contracts.errors import suggest
@@ -168,7 +168,7 @@ class Composer:
                     f"  Choices: {', '.join(options) or 'none'}"
                 )
             recipe = self.presets(key).get(name) if key == "experiment" else None
-            if recipe and not _GLOBAL.match(recipe.read_text("utf-8-sig", "replace")):
+            if recipe and not _GLOBAL.match(user_yaml.text_of(recipe)):
                 raise ConfigError(f"{recipe}: a recipe must begin with `# @package _global_`.")
         group = key.removesuffix(".name")
         if group != key and group in entries.GROUPS:
@@ -233,18 +233,6 @@ def explained(composer: Composer) -> Iterator[None]:
         raise ConfigError(f"{error.full_key} is required.") from None
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{_unreadable(composer)} is not UTF-8 text: {error}") from None
     except (HydraException, yaml.YAMLError, ValueError) as error:
         cause = f"\n  {error.__cause__}" if error.__cause__ else ""
         raise ConfigError(f"{error}{cause}".strip()) from None
-
-
-def _unreadable(composer: Composer) -> str:
-    for folder in composer.folders:
-        for path in folder.rglob("*.yaml"):
-            try:
-                path.read_text("utf-8")
-            except UnicodeDecodeError:
-                return str(path)
-    return "A config file"

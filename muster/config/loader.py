@@ -11,6 +11,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from muster.config.user_yaml import Repository
 from muster.contracts import ConfigError
 from muster.registry import entries, keys
 from muster.registry.entries import GROUPS, Entry
@@ -49,6 +50,7 @@ class Loader(ConfigLoaderImpl):
 
     def __init__(self, search_path: ConfigSearchPath, recorded: Mapping[str, Any] | None) -> None:
         super().__init__(search_path)
+        self.repository = Repository(search_path)
         self._recorded = recorded
 
     def load_configuration(

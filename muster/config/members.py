@@ -11,6 +11,7 @@ from muster.contracts import ConfigError, TaskGroup
 from muster.contracts.errors import suggest
 from muster.registry import entries, values
 from muster.registry.keys import MEMBER_GROUPS, MEMBER_KEYS, Config
+from muster.registry.shared import DataSettings
 
 _LINE = re.compile(r"\+*tasks\.([^.=]*)\.?(.*)", re.DOTALL)
 
@@ -47,7 +48,7 @@ def expand(
         if config["trainer"]["name"] in ("interleaved", "joint"):
             raise ConfigError(f"trainer={config['trainer']['name']} is for task=multitask.")
         return config
-    for section, unset in (("model", {}), ("data", {"holdout": None, "holdout_seed": 0})):
+    for section, unset in (("model", {}), ("data", vars(DataSettings()))):
         if config[section] != {"name": "per_task", **unset}:
             raise ConfigError(
                 f"{section}: each member has its own, as in tasks.{group.members[0]}.{section}."

@@ -99,12 +99,7 @@ def _entry(
 def _read(part: Part, formats: Mapping[str, Format]) -> tuple[str, Reading]:
     name, files = _detected(part, formats)
     reading = formats[name].read(part.tree, files)
-    if (split := part.tree.split) and split not in reading.splits:
-        if len(reading.splits) > 1:
-            raise DataError(f"{part.setting} has the splits {' and '.join(reading.splits)}.")
-        reading.splits = {split: reading.splits.popitem()[1]} if reading.splits else {}
-    elif split:
-        reading.splits = {split: reading.splits[split]}
+    reading.splits = part.own(reading.splits)
     return name, reading
 
 

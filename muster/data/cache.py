@@ -118,10 +118,10 @@ class PerFile:
     def get(self, path: str, part: str = "") -> Any:
         """The value of a file or of a part of it, or None."""
         known = self._known.get(path + part)
-        return known[1] if known and known[0] == self._stamps[path] else None
+        return known[1] if known and known[0] == self._stamps.get(path) else None
 
     def put(self, path: str, value: Any, part: str = "") -> None:
-        if self._stamps[path] is not None:
+        if self._stamps.get(path) is not None and value != self.get(path, part):
             self._known[path + part], self._changed = [self._stamps[path], value], True
 
     def save(self) -> None:

@@ -56,6 +56,13 @@ def opened(source: Source) -> BinaryIO:
     return io.BytesIO(base64.b64decode(content) if source.is_base64 else content)
 
 
+def key(source: Source) -> tuple[str, str]:
+    """The file that holds an image, and what tells it from others in that file."""
+    if isinstance(source, Path):
+        return str(source), ""
+    return str(source.file), f":{source.offset}"
+
+
 def to_json(source: Source) -> str | list[object]:
     if isinstance(source, Path):
         return str(source)

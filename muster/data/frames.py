@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from PIL import Image
 
-from muster.contracts import DataError
+from muster.contracts import DataError, limits
+from muster.contracts.limits import LimitError
 from muster.data import images
+from muster.data.embedded import Source
 
 if TYPE_CHECKING:
     import av
@@ -35,7 +37,7 @@ class Reader(Protocol):
     """Where a video's frames come from. Both methods raise DataError with the bare reason."""
 
     @property
-    def path(self) -> Path: ...
+    def path(self) -> Source: ...
 
     def frames(self, side: int) -> Frames:
         """All at the size of the first, shrunk until its shorter side is at most `side`."""
@@ -66,11 +68,18 @@ class FileReader:
                 stream = container.streams.best("video")
                 if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
                     raise DataError("it has no video stream of a known codec")
-                self.declared = stream.frames
+                self.declared, most = stream.frames, limits.FRAMES.value
+                limits.FRAMES.check(stream.frames, self.path)
+                limits.PIXELS.check(
+                    stream.codec_context.width * stream.codec_context.height, self.path
+                )
                 # Videos are read side by side, and damage is concealed alike only on one thread.
                 stream.codec_context.thread_count = 1
                 convert = None
-                for frame in container.decode(stream):
+                for count, frame in enumerate(container.decode(stream), 1):
+                    if count > most:  # Not every header has a count.
+                        limits.FRAMES.check(count, self.path)
+                    limits.PIXELS.check(frame.width * frame.height, self.path)
                     convert = convert or _Converter(frame, stream.sample_aspect_ratio, side)
                     yield partial(convert, frame)
         except (av.FFmpegError, OSError) as error:
@@ -82,12 +91,13 @@ class FileReader:
 
 @dataclass(frozen=True)
 class FolderReader:
-    """A folder whose images are the frames."""
+    """A folder or a record whose images are the frames."""
 
-    path: Path
-    files: Sequence[Path]
+    path: Source
+    files: Sequence[Source]
 
     def frames(self, side: int) -> Frames:
+        limits.FRAMES.check(len(self.files), self.path)
         size = _shrunk(*_probe(self.files[0]).size, side)
         for file in self.files:
             yield partial(_image, file, size)
@@ -124,25 +134,26 @@ def _shrunk(height: float, width: float, side: int) -> tuple[int, int]:
     return max(round(height * scale), 1), max(round(width * scale), 1)
 
 
-def _probe(file: Path) -> images.ImageFile:
+def _probe(file: Source) -> images.ImageFile:
     try:
         return images.probe(file)
+    except LimitError:
+        raise
     except DataError as error:
         raise DataError(f"{file.name}: {error}") from None
 
 
-def _image(file: Path, size: tuple[int, int]) -> np.ndarray:
+def _image(file: Source, size: tuple[int, int]) -> np.ndarray:
     probed = _probe(file)
     image = images.load(probed, size[0] / probed.size[0])
     return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
 
 
-def _digest(files: Sequence[Path]) -> str:
+def _digest(files: Sequence[Source]) -> str:
     sha = hashlib.sha256()
     for file in files:
         try:
-            with file.open("rb") as content:
-                sha.update(hashlib.file_digest(content, "sha256").digest())
+            sha.update(images.digest(file))
         except OSError as error:
             raise DataError(f"{file.name}: {error.strerror}") from None
     return sha.hexdigest()

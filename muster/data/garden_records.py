@@ -5,7 +5,8 @@ One pass notes each record's labels and where its images lie. They are later rea
 
 from __future__ import annotations
 
-from collections import defaultdict
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,7 @@ _KEPT = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Record:
     """One record, without its images' bytes.
 
@@ -51,6 +52,19 @@ class Record:
         return f"{tree.name(self.file)}, record {self.number}"
 
 
+class Frames(Sequence[Embedded]):
+    """A record's images, made only when they are asked for."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    def __len__(self) -> int:
+        return len(self._record.spans) // 2
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._record.image(range(len(self))[place])
+
+
 def find(tree: Tree) -> list[Path]:
     """The record files. One whose name does not say so counts if it has no extension."""
     return [
@@ -72,7 +86,7 @@ def by_split(tree: Tree, files: Sequence[Path], problems: list[Problem]) -> dict
             if isinstance(row, str):
                 problems.append(unusable(f"{tree.name(file)}, record {number}", row))
             else:
-                found[split].append(Record(file, number, *row))
+                found[split].append(Record(file, number, array("q", row[0]), row[1]))
     known.save()
     if not any(found.values()):
         reason = f" {problems[0].file}: {problems[0].detail}." if problems else ""
@@ -138,6 +152,11 @@ class Classes:
                 )
             if len(own) == 1:
                 self.names.setdefault(key, min(own))
+
+    def keep_apart(self) -> None:
+        """Gives each number a name of its own. ImageNet has two classes called "crane"."""
+        counts = Counter(self.names.values())
+        self.names |= {key: f"{n} ({key})" for key, n in self.names.items() if counts[n] > 1}
 
     def of(self, record: Record) -> list[str]:
         """The class of each of its labels. Raises ValueError if one has none."""

@@ -23,12 +23,12 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from muster.contracts import DataError, Problem, limits
 from muster.contracts.limits import LimitError
 from muster.data import cache, embedded
-from muster.data.embedded import Embedded, Source
+from muster.data.embedded import Source
+from muster.data.leaks import between
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 CACHE_BYTES = 512 * 2**20
 UNREADABLE = "unreadable image, left out"
-LEAK = "that is also in train, kept"
 
 # By content, whatever the extension. Pillow's other readers include one that runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
@@ -61,7 +61,7 @@ class ImageFile:
 def probe(path: Source) -> ImageFile:
     """Decodes the file once to prove that it can be. Raises DataError with the reason if not."""
     try:
-        with embedded.opened(path) as file, _opened(file, path) as image:
+        with embedded.opened(path) as file, header(file, path) as image:
             width, height = image.size
             # Pillow turns a TIFF upright by itself, and reports the size after that.
             orientation = image.getexif().get(ExifTags.Base.Orientation)
@@ -99,10 +99,7 @@ def probe_all(paths: Iterable[Source], problems: list[Problem]) -> dict[Source, 
         except DataError as error:
             return Problem(UNREADABLE, str(path), str(error))
 
-    keys = {
-        path: (str(path.file), f":{path.offset}") if isinstance(path, Embedded) else (str(path), "")
-        for path in paths
-    }
+    keys = {path: embedded.key(path) for path in paths}
     known = cache.PerFile("images", dict.fromkeys(file for file, _ in keys.values()))
     found: dict[Source, ImageFile] = {}
     new = []
@@ -130,13 +127,9 @@ def probe_all(paths: Iterable[Source], problems: list[Problem]) -> dict[Source, 
 
 def leaks(splits: Mapping[str, Sequence[ImageFile]]) -> list[Problem]:
     """The held-out images that training has too."""
-    trained_on = {file.sha256: file for file in splits.get("train", ())}
-    return [
-        Problem(f"{name} image {LEAK}", str(file.path), f"as {twin.path.name}", bad=False)
-        for name in ("validation", "test")
-        for file in splits.get(name, ())
-        if (twin := trained_on.get(file.sha256))
-    ]
+    return between(
+        {name: [(f.sha256, f.path) for f in own] for name, own in splits.items()}, "image"
+    )
 
 
 def size_of(source: Any) -> tuple[int, int]:
@@ -187,8 +180,8 @@ def _as_file(source: Any) -> ImageFile:
     return _probed[key]
 
 
-def _opened(content: BinaryIO, path: Source) -> Image.Image:
-    """With only its header read, which must be within the limit."""
+def header(content: BinaryIO, path: Source) -> Image.Image:
+    """The image with only its header read, which must be within the limit."""
     # Pillow has a lower limit of its own, which would refuse a phone's largest photos.
     if Image.MAX_IMAGE_PIXELS is not None:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.PIXELS.value)
@@ -202,7 +195,7 @@ def _opened(content: BinaryIO, path: Source) -> Image.Image:
 
 def _decode(file: ImageFile, height: int, width: int) -> Image.Image:
     try:
-        with embedded.opened(file.path) as content, _opened(content, file.path) as opened:
+        with embedded.opened(file.path) as content, header(content, file.path) as opened:
             turned = file.sideways and file.upright
             opened.draft(None, (height, width) if turned else (width, height))
             image = _rgb(ImageOps.exif_transpose(opened) if file.upright else opened)

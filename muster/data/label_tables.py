@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,8 @@ from muster.data.tree import Tree
 
 Weights = Mapping[str, float]
 """An item's classes, each with 1 or with its share."""
+
+UNLISTED = "in no table"
 
 FILE = (
     "file",
@@ -39,7 +42,8 @@ SPLIT = ("split", "set", "subset")
 
 def _keys(written: str) -> list[str]:
     """A path's endings, longest first, with and then without its extension."""
-    parts = [part for part in re.split(r"[\\/]+", class_name(written)) if part not in ("", ".")]
+    name = unicodedata.normalize("NFC", written).strip()
+    parts = [part for part in re.split(r"[\\/]+", name) if part not in ("", ".")]
     endings = ["/".join(parts[start:]) for start in range(len(parts))]
     return endings + [os.path.splitext(ending)[0] for ending in endings]
 
@@ -53,9 +57,9 @@ def split_in(cell: str) -> str:
 
 def lists_files(path: Path, items: Sequence[Path]) -> bool:
     """Whether a table is about the items at all, and not a stray."""
-    names = {key for item in items for key in _keys(item.name)}
+    names = {key for item in items for key in _keys(item.name.lower())}
     cells = (cell for _, row in tables.rows(path)[:50] for cell in row if cell)
-    return any(names.intersection(_keys(cell)[-1:]) for cell in cells)
+    return any(names.intersection(_keys(cell.lower())[-1:]) for cell in cells)
 
 
 def read(
@@ -65,6 +69,8 @@ def read(
     for known in items:
         for key in dict.fromkeys(_keys(tree.name(known))):
             by_key[key].append(known)
+    for key in list(by_key):  # Windows finds a file whatever the case of its name.
+        by_key[f"\0{key.lower()}"] += by_key[key]
     splits: dict[str, dict[Path, Weights]] = defaultdict(dict)
     declared: set[str] = set()
     listed: set[Path] = set()
@@ -74,7 +80,8 @@ def read(
         for line, row in table.body:
             where = f"{tree.name(path)}, line {line}"
             try:
-                split = table.split(row) or split_named(path.stem) or tree.split_of(path)
+                split = table.split(row) or tree.split or split_named(path.stem)
+                split = split or tree.split_of(path)
                 item = _find(row[table.file], by_key, tree, path, split)
                 own = table.weights(row)
             except ValueError as error:
@@ -89,7 +96,7 @@ def read(
                 members[item] = {**members.get(item, {}), **own}
     folders = {item.parent for item in listed}
     for stray in (item for item in items if item not in listed and item.parent in folders):
-        problems.append(Problem("file without a label, left out", tree.name(stray), "in no table"))
+        problems.append(Problem("file without a label, left out", tree.name(stray), UNLISTED))
     return splits, declared
 
 
@@ -98,7 +105,9 @@ def _find(
 ) -> Path | None:
     if not written:
         raise ValueError("it names no file")
-    found = next((by_key[key] for key in _keys(written) if key in by_key), [])
+    keys = _keys(written)
+    keys += [f"\0{key.lower()}" for key in keys]
+    found = next((by_key[key] for key in keys if key in by_key), [])
     if len(found) > 1:
         found = [item for item in found if item.parent == table.parent] or found
         found = [item for item in found if split and tree.split_of(item) == split] or found

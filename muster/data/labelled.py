@@ -1,30 +1,51 @@
-"""Files with class labels: a folder for each class, or a table of files and labels."""
+"""Files with class labels: a folder for each class, a table of files and labels, or TFRecords."""
 
 from __future__ import annotations
 
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from muster.contracts import DataError, DataSpec, Problem
 from muster.contracts.errors import some
-from muster.data import label_tables
+from muster.data import class_folders, garden_records, label_tables, layout
+from muster.data.garden_records import Record
 from muster.data.label_tables import Weights
-from muster.data.splits import or_train, split_named
-from muster.data.tree import Tree, class_name
+from muster.data.layout import Part
+from muster.data.tree import Tree
 
+Item = Path | Record
 Kind = Literal["single", "multi", "soft"]
 
 LACKED = "of a class that the run lacks, left out"
 
+_TABLES = (".csv", ".tsv")
+
 
 log = logging.getLogger("muster")
+
+
+@dataclass(frozen=True)
+class Medium:
+    """What is labelled.
+
+    Attributes:
+        find: The files or folders of a tree that are examples.
+        absent: Words for the lack of any.
+        label_key: The feature of a TFRecord that holds its labels.
+        text_keys: Those that may hold their names.
+    """
+
+    find: Callable[[Tree], Sequence[Path]]
+    absent: str
+    label_key: str
+    text_keys: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -34,59 +55,132 @@ class Labelled:
     Attributes:
         splits: Each item with its label: a class's index if `kind` is single, and otherwise
             float32 with a value for each class.
-        description: The form that the labels were found in.
+        description: The data set's name, and the form that the labels were found in.
+        class_ids: The numbers that TFRecords give the classes.
     """
 
-    splits: dict[str, list[tuple[Path, np.ndarray]]]
+    splits: dict[str, list[tuple[Item, np.ndarray]]]
     classes: tuple[str, ...]
     kind: Kind
     description: str
+    problems: list[Problem]
+    class_ids: tuple[int, ...]
+
+
+@dataclass
+class _Found:
+    """What the parts of a data set hold, before there is a class map."""
+
+    splits: dict[str, dict[Item, Weights]] = field(default_factory=dict)
+    declared: set[str] = field(default_factory=set)
+    numbers: dict[str, int] = field(default_factory=dict)
+    forms: dict[str, None] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 
 
-def read(
-    tree: Tree, items: Sequence[Path], table: Path | None, trained: DataSpec | None
-) -> Labelled:
+def read(parts: Sequence[Part], medium: Medium, trained: DataSpec | None) -> Labelled:
     """Labels the items from tables if there are any, and otherwise by their folders.
 
     Args:
-        tree: The data set's folder.
-        items: The files or folders in it that are examples.
-        table: The one table to read, if the user has named it.
+        parts: The data set.
+        medium: What its items are.
         trained: The spec of a finished run, whose classes then apply, by name.
     """
-    problems: list[Problem] = []
-    found = (
-        [table]
-        if table
-        else [p for p in tree.with_suffix(".csv", ".tsv") if label_tables.lists_files(p, items)]
-    )
-    if found:
-        splits, declared = label_tables.read(tree, items, found, problems)
-    else:
-        splits, declared = _from_folders(tree, items, problems), set()
-    weights = [w for split in splits.values() for w in split.values()]
-    names = declared | {name for w in weights for name in w}
-    classes = trained.classes if trained else class_order(names)
+    found, tree = _Found(), parts[0].tree
+    for part in parts:
+        found.splits |= part.own(_read_part(part, medium, found))
+    weights = [w for split in found.splits.values() for w in split.values()]
+    names = found.declared | {name for w in weights for name in w}
+    classes, ids = (trained.classes, trained.class_ids) if trained else (class_order(names), ())
+    if (
+        not trained
+        and names == found.numbers.keys()
+        and len({*found.numbers.values()}) == len(names)
+    ):
+        classes = tuple(sorted(names, key=found.numbers.__getitem__))
+        ids = tuple(found.numbers[name] for name in classes)
     if not names & set(classes) or len(classes) < 2:
         wanted = f"the run's classes are {some(classes)}" if trained else "two or more are needed"
+        first = "".join(f" {p.file}: {p.detail}." for p in found.problems[:1])
         raise DataError(
             f"{tree.root} has the classes: {some(sorted(names)) or 'none'}, but {wanted}. Give a "
-            "folder for each class, or a CSV file with the columns file and label."
+            f"folder for each class, or a CSV file with the columns file and label.{first}"
         )
     kind = _kind(weights)
     if trained and kind == "single":
         kind = trained.facts.get("labels", kind)
+    problems = found.problems
+    if len(parts) > 1:  # What one split's table lacks, another's may have.
+        used = {
+            name_of(item, p.tree) for p in parts for own in found.splits.values() for item in own
+        }
+        problems = [p for p in problems if p.detail != label_tables.UNLISTED or p.file not in used]
     index = {name: position for position, name in enumerate(classes)}
     encoded = defaultdict(list)
-    for split, labels in splits.items():
+    for split, labels in found.splits.items():
         for item, own in labels.items():
             if unknown := own.keys() - index.keys():
-                fault = "example of a class that the run lacks, left out"
-                problems.append(Problem(fault, tree.name(item), min(unknown)))
+                problems.append(
+                    Problem(f"example {LACKED}", name_of(item, tree), min(unknown), bad=False)
+                )
             else:
                 encoded[split].append((item, _encode(own, index, kind)))
-    return Labelled(dict(encoded), classes, kind, "CSV" if found else "class folders", problems)
+    description = f"{layout.name_of(parts)} ({' and '.join(found.forms)})"
+    return Labelled(dict(encoded), classes, kind, description, list(dict.fromkeys(problems)), ids)
+
+
+def name_of(item: Item, tree: Tree) -> str:
+    """For messages."""
+    return item.where(tree) if isinstance(item, Record) else tree.name(item)
+
+
+def _read_part(part: Part, medium: Medium, found: _Found) -> Mapping[str, Any]:
+    tree, file = part.tree, part.file
+    records = garden_records.find(tree.only(file) if file else tree)
+    if file and not records and file.suffix.lower() not in _TABLES:
+        raise DataError(f"{part.setting}: give the data set's folder, a CSV file or TFRecords.")
+    items = [] if file and records else medium.find(tree)
+    if records and len(items) > 1:
+        raise DataError(
+            f"{part.setting} holds both TFRecords ({tree.name(records[0])}) and other examples "
+            f"({tree.name(items[0])}). Point it at one kind."
+        )
+    if records:
+        found.forms["TFRecords"] = None
+        return _from_records(tree, records, medium, found)
+    if not items:
+        raise DataError(f"{part.setting}: found no {medium.absent}.")
+    tables = [file] if file else tree.with_suffix(*_TABLES)
+    if tables := [table for table in tables if file or label_tables.lists_files(table, items)]:
+        found.forms["CSV"] = None
+        splits, declared = label_tables.read(tree, items, tables, found.problems)
+        found.declared |= declared
+        return splits
+    if tree.media is not tree.files:
+        raise DataError(f"{part.setting}: found no CSV file that lists {tree.name(items[0])}.")
+    found.forms["class folders"] = None
+    return class_folders.read(tree, items, found.problems)
+
+
+def _from_records(
+    tree: Tree, files: Sequence[Path], medium: Medium, found: _Found
+) -> dict[str, dict[Record, Weights]]:
+    records = garden_records.by_split(tree, files, found.problems)
+    classes = garden_records.Classes(tree, medium.label_key, medium.text_keys)
+    classes.learn(record for own in records.values() for record in own)
+    classes.keep_apart()
+    splits: dict[str, dict[Record, Weights]] = defaultdict(dict)
+    for split, own in records.items():
+        for record in own:
+            try:
+                if not (names := classes.of(record)):
+                    raise ValueError(f"it has no {medium.label_key}")
+                splits[split][record] = dict.fromkeys(names, 1.0)
+            except ValueError as error:
+                found.problems.append(garden_records.unusable(record.where(tree), error))
+    found.declared |= set(classes.names.values())
+    found.numbers = {name: key for key, name in classes.names.items()} | found.numbers
+    return splits
 
 
 def class_order(names: Iterable[str]) -> tuple[str, ...]:
@@ -126,40 +220,3 @@ def _encode(own: Weights, index: Mapping[str, int], kind: Kind) -> np.ndarray:
     dense = np.zeros(len(index), np.float32)
     dense[[index[name] for name in own]] = list(own.values())
     return dense
-
-
-def _from_folders(
-    tree: Tree, items: Sequence[Path], problems: list[Problem]
-) -> dict[str, dict[Path, Weights]]:
-    folders = {item: Path(tree.name(item)).parts[:-1] for item in items}
-    # An archive often unpacks into one more folder than was meant.
-    while len(tops := {parts[:1] for parts in folders.values()} - {()}) == 1:
-        if max(map(len, folders.values())) < 2 or _is_bare_split(min(tops)[0]):
-            break
-        folders = {item: parts[1:] for item, parts in folders.items()}
-    # "train" and "training dog" may also be classes. A split has folders of its own, and either
-    # a bare name or only other splits beside it.
-    above = {parts[0] for parts in folders.values() if len(parts) > 1}
-    only_splits = all(_is_split(parts[0]) for parts in folders.values() if parts)
-    by_split = bool(above and only_splits) or any(map(_is_bare_split, above))
-    if only_splits and not above and any(folders.values()):
-        raise DataError(f"{tree.root} has split folders, but no class folders in them and no CSV.")
-    splits: dict[str, dict[Path, Weights]] = defaultdict(dict)
-    for item, parts in folders.items():
-        if len(parts) < 1 + by_split or (by_split and not _is_split(parts[0])):
-            problems.append(
-                Problem("file in no class folder, left out", tree.name(item), "no label")
-            )
-        else:
-            split = or_train(split_named(parts[0]) if by_split else None)
-            splits[split][item] = {class_name(parts[by_split]): 1.0}
-    return splits
-
-
-def _is_split(folder: str) -> bool:
-    return split_named(folder) is not None
-
-
-def _is_bare_split(folder: str) -> bool:
-    """As `train` and `val2017` are, and `lab_test` is not."""
-    return _is_split(folder) and len(re.findall("[a-z]+", folder.lower())) == 1

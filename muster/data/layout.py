@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
-from muster.contracts import ConfigError
+from muster.contracts import ConfigError, DataError
 from muster.data.splits import SPLIT_WORDS, or_train
 from muster.data.tree import Tree
+
+_Split = TypeVar("_Split")
 
 Places = Path | Mapping[str, Path] | None
 """One place for all splits, or one for each."""
@@ -32,6 +35,14 @@ class Part:
     @property
     def file(self) -> Path | None:
         return None if self.place.is_dir() else self.place
+
+    def own(self, splits: Mapping[str, _Split]) -> dict[str, _Split]:
+        """Of the splits that a reader found in it, the one that the user named it for."""
+        if (split := self.tree.split) is None or not splits:
+            return dict(splits)
+        if split not in splits and len(splits) > 1:
+            raise DataError(f"{self.setting} has the splits {' and '.join(splits)}, not {split}.")
+        return {split: splits.get(split, next(iter(splits.values())))}
 
 
 def parts(
@@ -83,7 +94,7 @@ def parts(
     return found
 
 
-def name_of(found: list[Part]) -> str:
+def name_of(found: Sequence[Part]) -> str:
     """For the run's header."""
     return " and ".join(dict.fromkeys(part.place.name for part in found))
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from muster.contracts import Data, DataError, Example, Problem
+from muster.contracts.limits import LimitError
 from muster.data import coco, segments
 from muster.data.boxes import Reading
 from muster.data.segments import Segment
@@ -50,6 +51,8 @@ def _example(
     for i, given in enumerate(example.get("masks", [None] * len(boxes))):
         try:
             mask, rle = _mask(given, file.size)
+        except LimitError:
+            raise
         except (ValueError, DataError) as error:
             y0, x0, y1, x1 = boxes[i]
             place = f"{classes[example['labels'][i]]} at x {x0:g} to {x1:g}, y {y0:g} to {y1:g}"

@@ -10,7 +10,8 @@ from muster.contracts import DataError
 from muster.data import coco
 from muster.data.boxes import Reading
 from muster.data.segments import Segment
-from muster.data.tree import Tree, class_name, flag, number, read_text
+from muster.data.text import class_name, flag, number, read_text, sample
+from muster.data.tree import Tree
 
 
 class CocoPanoptic:
@@ -28,7 +29,7 @@ class CocoPanoptic:
         files = [
             file for file in tree.with_suffix(".json") if not file.name.startswith("instances")
         ]
-        if found := [file for file in files if '"segments_info"' in read_text(file)]:
+        if found := [file for file in files if _is_panoptic(file)]:
             return found
         raise DataError(
             f"data.path={tree.root}: found no COCO panoptic JSON (one with `segments_info`). For "
@@ -65,11 +66,24 @@ class CocoPanoptic:
         return objects
 
 
+def _is_panoptic(file: Path) -> bool:
+    """The list of images can be long, and so hide the annotations from a glance at both ends."""
+    glance = sample(file)
+    return '"segments_info"' in glance or (
+        '"isthing"' in glance and '"segments_info"' in read_text(file)
+    )
+
+
 def _folder(tree: Tree, path: Path) -> Path:
     """The maps are in the folder that is named as the file is, beside it or elsewhere."""
     if (beside := path.with_suffix("")).is_dir():
         return beside
-    named = {p for png in tree.with_suffix(".png") for p in png.parents if p.name == path.stem}
+    named = {
+        p
+        for png in tree.with_suffix(".png") + tree.with_suffix(".png", media=True)
+        for p in png.parents
+        if p.name == path.stem
+    }
     if len(named) != 1:
         raise DataError(f"{path}: its PNG maps must be in one folder named {path.stem}.")
     return named.pop()

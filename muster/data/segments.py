@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from muster.contracts import DataError, DataSpec
+from muster.data import images
 
 Rle = dict[str, Any]
 
@@ -45,9 +45,11 @@ class Segment:
 def id_map(png: Path, version: object = None) -> np.ndarray:
     """Each pixel's id, which is R + 256 G + 256² B."""
     try:
-        with Image.open(png, formats=["PNG"]) as image:
+        with png.open("rb") as file, images.header(file, png) as image:
+            if image.format != "PNG":
+                raise ValueError("it is not a PNG")
             return np.asarray(image.convert("RGB"), np.int32) @ np.array([1, 2**8, 2**16], np.int32)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError) as error:
         raise DataError(f"Cannot read the panoptic map {png}: {error}.") from None
 
 

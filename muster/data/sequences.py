@@ -13,11 +13,20 @@ from pathlib import Path
 
 import numpy as np
 
-from muster.contracts import ConfigError, Data, DataError, DataSpec, Example, Examples, Problem
+from muster.contracts import (
+    ConfigError,
+    Data,
+    DataError,
+    DataSpec,
+    Example,
+    Examples,
+    Problem,
+    limits,
+)
 from muster.contracts.errors import some
 from muster.data import sequence_files
 from muster.data.joints import LAYOUTS
-from muster.data.labelled import class_order
+from muster.data.labelled import LACKED, class_order
 from muster.data.sequence_files import Parser, Stored
 from muster.data.sequence_records import Clip, Reading
 from muster.data.splits import Mixture, or_train, split_named
@@ -99,8 +108,7 @@ def read(
         if item.label in classes:
             by_split[item.split].append(item)
         else:
-            fault = "example of a class that the run lacks, left out"
-            problems.append(Problem(fault, item.where, item.label))
+            problems.append(Problem(f"example {LACKED}", item.where, item.label, bad=False))
     splits: dict[str, Examples] = {n: _Split(own, classes, joints) for n, own in by_split.items()}
     if tables and not trained and "train" in splits:
         splits["train"] = Mixture(splits["train"], _members(by_split["train"], tables), tables)
@@ -159,8 +167,11 @@ def _checked(
         except ValueError as error:
             problems.append(Problem("unusable sequence, left out", where, str(error)))
             continue
+        limits.FRAMES.check(clip.shape[0], where)
         if clip.joints and not clip.arrays["visible"].any():
-            problems.append(Problem("sequence with no seen joint, kept", where, clip.label))
+            problems.append(
+                Problem("sequence with no seen joint, kept", where, clip.label, bad=False)
+            )
         own = or_train(clip.split or split)
         sha = hashlib.sha256(repr((own, clip.label, clip.joints, clip.shape)).encode())
         for array in clip.arrays.values():

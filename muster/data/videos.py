@@ -6,6 +6,7 @@ import hashlib
 import logging
 import os
 import re
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,14 +14,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from muster.contracts import DataError, Example, Problem
-from muster.data import images
+from muster.contracts.limits import LimitError
+from muster.data import cache, embedded, images, leaks
 from muster.data.frames import FileReader, FolderReader, Reader
-from muster.data.labelled import Labelled
+from muster.data.garden_records import Frames
+from muster.data.labelled import Labelled, name_of
 from muster.data.tree import Tree
 
 SUFFIXES = (
@@ -68,13 +71,18 @@ class Budget:
 class StoredVideo:
     """A video on disk. The one pass that proves it readable also keeps its frames, if they fit.
 
-    Raises DataError with the reason if it cannot be read to its end.
+    Raises DataError with the reason if it cannot be read to its end. `known` is the `facts`
+    of an earlier launch: a video that does not fit is then not read at all.
     """
 
-    def __init__(self, reader: Reader, side: int, budget: Budget) -> None:
-        self.reader, self.sha256, self._side = reader, reader.sha256(), side
-        self._length = 0
+    def __init__(
+        self, reader: Reader, side: int, budget: Budget, known: Sequence[Any] | None = None
+    ) -> None:
+        self.reader, self._side = reader, side
         self._kept: list[np.ndarray] = []
+        self.sha256, self._length, self.declared, self._bytes = known or (reader.sha256(), 0, 0, 0)
+        if self._bytes > budget.left:
+            return
         try:
             self._scan(budget)
         finally:
@@ -82,31 +90,43 @@ class StoredVideo:
                 self._drop(budget)
 
     @property
+    def facts(self) -> list[Any]:
+        return [self.sha256, self._length, self.declared, self._bytes]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Height and width as stored, for which the first frame is decoded again."""
+        with closing(self.reader.frames(sys.maxsize)) as frames:
+            height, width, _ = next(frames)().shape
+        return height, width
+
+    @property
     def cached(self) -> bool:
-        return 0 < len(self._kept) == self._length
+        return 0 < len(self._kept) == len(self)
 
     def __len__(self) -> int:
-        return self._length
+        return int(self._length)
 
     def __getitem__(self, numbers: list[int]) -> np.ndarray:
         frames = self._kept or self._decode(set(numbers))
         return np.stack([frames[number] for number in numbers])
 
     def _scan(self, budget: Budget) -> None:
-        count, room = 0, True
+        count, room, size = 0, True, 0
         with closing(self.reader.frames(self._side)) as frames:
             for convert in frames:
                 count += 1
                 # A file's frame is decoded by now, but an image is read only when converted.
                 if room or isinstance(self.reader, FolderReader):
-                    pixels = convert()
+                    size = (pixels := convert()).nbytes
                     if room := room and budget.take(pixels.nbytes):
                         self._kept.append(pixels)
                     else:
                         self._drop(budget)
         if not count:
             raise DataError("it has no frames")
-        self._length = count
+        self._length, self._bytes = count, count * size
+        self.declared = self.reader.declared if isinstance(self.reader, FileReader) else 0
 
     def _drop(self, budget: Budget) -> None:
         budget.give_back(sum(pixels.nbytes for pixels in self._kept))
@@ -140,14 +160,14 @@ class Index:
 
 def find(tree: Tree) -> dict[Path, Reader]:
     """Video files, and the folders that hold images but no video, however deep."""
-    files = tree.with_suffix(*SUFFIXES)
+    files = tree.with_suffix(*SUFFIXES, media=True)
     stills = defaultdict(list)
-    for image in tree.with_suffix(*set(images.SUFFIXES) - set(SUFFIXES)):
+    for image in tree.with_suffix(*set(images.SUFFIXES) - set(SUFFIXES), media=True):
         stills[image.parent].append(image)
-    above = {folder for path in (*files, *stills) for folder in path.parents} | {tree.root}
+    above = {folder for path in (*files, *stills) for folder in path.parents} | {tree.media_root}
     readers: dict[Path, Reader] = {file: FileReader(file) for file in files}
     for folder in stills.keys() - above:
-        readers[folder] = FolderReader(folder, sorted(stills[folder], key=_frame_order))
+        readers[folder] = FolderReader(folder, sorted(stills[folder], key=frame_order))
     return dict(sorted(readers.items()))
 
 
@@ -166,8 +186,9 @@ def index(
     # The cache goes first to the splits that a run reads most.
     names = sorted(labels.splits, key=lambda name: (name != "train", name == "test", name))
     paths = list(dict.fromkeys(path for name in names for path, _ in labels.splits[name]))
-    opened = dict(zip(paths, _open([readers[p] for p in paths], side, cache_bytes), strict=True))
-    problems = [fault for p, video in opened.items() if (fault := _fault(tree.name(p), video))]
+    own = [readers[p] if isinstance(p, Path) else FolderReader(p.image(), Frames(p)) for p in paths]
+    opened = dict(zip(paths, _open(own, side, cache_bytes), strict=True))
+    problems = [fault for p, video in opened.items() if (fault := _fault(name_of(p, tree), video))]
     sha = hashlib.sha256(repr(labels.classes).encode())
     splits: dict[str, list[Example]] = {}
     for name in names:
@@ -178,7 +199,14 @@ def index(
                 sha.update(video.sha256.encode() + label.tobytes())
                 splits[name].append({"video": video, "label": label})
         if not splits[name]:
-            raise DataError(f"No video of the {name} split can be read. {path}: {video}.")
+            raise DataError(
+                f"No video of the {name} split can be read. {name_of(path, tree)}: {video}."
+            )
+    contents = {
+        name: [(example["video"].sha256, example["video"].reader.path) for example in examples]
+        for name, examples in splits.items()
+    }
+    problems += leaks.between(contents, "video")
     return Index(splits, sha.hexdigest(), [*labels.problems, *problems])
 
 
@@ -186,11 +214,22 @@ def _open(readers: Sequence[Reader], side: int, cache_bytes: int) -> list[Stored
     """Each video, or why it cannot be read."""
     budget = Budget(cache_bytes)
 
+    # A folder's own times do not tell whether a frame in it has changed.
+    keys = {id(reader): embedded.key(reader.path) for reader in readers}
+    known = cache.PerFile(
+        f"videos-{side}", (file for file, _ in keys.values() if os.path.isfile(file))
+    )
+
     def attempt(reader: Reader) -> StoredVideo | str:
+        file, part = keys[id(reader)]
         try:
-            return StoredVideo(reader, side, budget)
+            video = StoredVideo(reader, side, budget, known.get(file, part))
+        except LimitError:
+            raise
         except DataError as error:
             return str(error)
+        known.put(file, video.facts, part)
+        return video
 
     if len(readers) > 500:
         log.info("Checking %s videos.", f"{len(readers):,}")
@@ -199,6 +238,7 @@ def _open(readers: Sequence[Reader], side: int, cache_bytes: int) -> list[Stored
         opened = list(pool.map(attempt, readers))
     finally:
         pool.shutdown(cancel_futures=True)  # Ctrl-C must not wait for the rest.
+        known.save()
     if left_out := sum(isinstance(video, StoredVideo) and not video.cached for video in opened):
         log.info(
             "%d of %d videos do not fit in data.cache_mb, and are decoded at each use.",
@@ -211,12 +251,12 @@ def _open(readers: Sequence[Reader], side: int, cache_bytes: int) -> list[Stored
 def _fault(name: str, video: StoredVideo | str) -> Problem | None:
     if isinstance(video, str):
         return Problem("unreadable video, left out", name, video)
-    declared = video.reader.declared if isinstance(video.reader, FileReader) else 0
-    if len(video) < _SHORT_SHARE * declared:
-        return Problem("video that ends early, kept", name, f"{len(video)} of {declared} frames")
+    if len(video) < _SHORT_SHARE * video.declared:
+        detail = f"{len(video)} of {video.declared} frames"
+        return Problem("video that ends early, kept", name, detail)
     return None
 
 
-def _frame_order(file: Path) -> tuple[str, str]:
+def frame_order(file: Path) -> tuple[str, str]:
     """With frame 2 before frame 10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.stem), file.name

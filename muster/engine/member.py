@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import logging
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from muster.contracts import ConfigError, Data, DataSpec, Example, Examples, Problem, Task, Trainer
-from muster.contracts.errors import some
+from muster.contracts import ConfigError, Data, DataSpec, Example, Examples, Task, Trainer
 from muster.data.sources import standardise
 from muster.data.splits import with_validation
+from muster.engine import bad_examples
 from muster.registry import entries
-
-log = logging.getLogger("muster")
 
 
 def member_configs(config: Mapping[str, Any]) -> Mapping[str, Mapping[str, Any]]:
@@ -56,7 +52,7 @@ class Member:
     @classmethod
     def for_training(cls, name: str, config: Mapping[str, Any], source: Any) -> Member:
         """`source` is what the configured data source has returned."""
-        data, splits = checked_data(source, config)
+        data, splits = checked_data(source, config, name)
         held = with_validation(splits, config["data"]["holdout"], config["data"]["holdout_seed"])
         return cls.create(name, config, data, held)
 
@@ -100,17 +96,10 @@ class Member:
         return self.task.prepare(example, self.spec, rng)
 
 
-def checked_data(source: Any, config: Mapping[str, Any]) -> tuple[Data, dict[str, Examples]]:
+def checked_data(
+    source: Any, config: Mapping[str, Any], member: str = ""
+) -> tuple[Data, dict[str, Examples]]:
     """Checks what a source has returned, and reports what is wrong in its files."""
     data, splits = standardise(source, config["data"]["name"])
-    _report(data.problems)
+    bad_examples.settle(data, config, member)
     return data, splits
-
-
-def _report(problems: Sequence[Problem]) -> None:
-    by_kind = defaultdict(list)
-    for problem in problems:
-        by_kind[problem.kind].append(f"{problem.file} ({problem.detail})")
-    for kind, places in by_kind.items():
-        rest = " All are listed in data.json." if len(places) > 5 else ""
-        log.warning("%d x %s: %s.%s", len(places), kind, some(places), rest)

@@ -20,6 +20,7 @@ MAY_CHANGE = (
     "run_dir",
     "threads",
     "mlflow",
+    "data.bad_examples",
     "strategy.*",
     "trainer.steps",
     "trainer.epochs",

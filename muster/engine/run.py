@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from muster.contracts import ConfigError, MusterError
-from muster.engine import chief, cluster, resume, runtime, signals, tracing, variables
+from muster.engine import bad_examples, chief, cluster, resume, runtime, signals, tracing, variables
 from muster.engine.evaluation import DivergedError
 from muster.engine.job import Job
 from muster.engine.loop import Loop
@@ -107,7 +107,8 @@ def _plan(
     config: Mapping[str, Any], folder: RunFolder, resuming: bool, is_chief: bool, warm: Warm
 ) -> tuple[Job, Checkpoint | None]:
     """Reads the data and any earlier state, and refuses them if they do not belong together."""
-    job = warm.job(config)
+    with bad_examples.listed_in(folder if is_chief and not resuming else None, config):
+        job = warm.job(config)
     if resuming:
         resume.check_data(
             job, folder.environment()["data"], f"those that {folder.place} began with"

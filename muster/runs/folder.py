@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
-from muster.contracts import ConfigError, Data, DataError, DataSpec
+from muster.contracts import ConfigError, Data, DataError, DataSpec, limits
 from muster.runs import lock
 from muster.runs.files import Place, to_json
 
@@ -93,8 +93,9 @@ class RunFolder:
     def config(self) -> dict[str, Any]:
         place = self.place / "config.yaml"
         try:
-            config = yaml.safe_load(place.read())
-        except (OSError, yaml.YAMLError) as error:
+            limits.check_yaml(content := place.read(), place)
+            config = yaml.safe_load(content)
+        except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
             raise DataError(f"Cannot read {place}: {error}") from None
         sections = ("task", "model", "data", "optimizer", "schedule", "strategy", "trainer")
         for section in sections:

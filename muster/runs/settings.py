@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from muster.contracts import DataError
+from muster.contracts import DataError, limits
 from muster.runs.files import Place
 
 Settings = dict[str, Any]
@@ -22,6 +22,8 @@ _BLOCK = re.compile(r"\n(?=\w)")
 _ENTRY = re.compile(r"\n(?=  \w)")
 # Sampled values never repeat, but they are numbers, and these spellings need no YAML parser.
 _NUMBER = re.compile(r"(\w+):(?:\n  (\w+):)? (-?(?:0|[1-9]\d*)(\.\d+(?:e[-+]\d+)?)?)\n?", re.ASCII)
+# Aliases and deep nesting cannot be written without one of these, and Muster seldom writes any.
+_UNUSUAL = re.compile(r"[*?\t]|\[[^]]|\{[^}]|- - -| {9}")
 _UNREADABLE = (yaml.YAMLError, ValueError, TypeError, RecursionError)
 
 
@@ -31,7 +33,10 @@ def read(place: Place) -> Settings:
     Runs share the lists and mappings among the values, so leave them unchanged.
     """
     try:
-        settings = _pieced_together(place.read().decode())
+        text = place.read().decode()
+        if _UNUSUAL.search(text):
+            limits.check_yaml(text, place)
+        settings = _pieced_together(text)
     except (OSError, *_UNREADABLE) as error:
         raise DataError(f"Cannot read {place}: {' '.join(str(error).split())}") from None
     if missing := [group for group in ("task", "trainer") if group not in settings]:

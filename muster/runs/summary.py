@@ -99,6 +99,8 @@ def read_run(path: str, names: Collection[str]) -> Run:
             problems.append(str(error))
     if problems and "result.json" not in names and lock.is_held(folder.place):
         run.status = "running"  # It is writing its first files.
+    elif "data.json" in names and not {"result.json", "environment.json"} & {*names}:
+        run.status, run.error = "failed", "It stopped for bad examples, which its data.json lists."
     elif problems:
         run.status, run.error, run.ranking = "damaged", problems[0], None
     if tags.NAME in names:

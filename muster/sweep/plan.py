@@ -14,6 +14,7 @@ from muster.config import overrides
 from muster.config.compose import Composed, Composer
 from muster.contracts import ConfigError
 from muster.contracts.errors import suggest
+from muster.contracts.limits import TRIALS
 from muster.engine import tracing
 from muster.engine.job import goal_of, scores_of
 from muster.engine.member import member_configs
@@ -54,6 +55,8 @@ class Plan:
         search = entries.build(first.sweep, "search")
         space = space.paired(search.paired)
         sampled = isinstance(search, Sampled)
+        if isinstance(search, Sampled) and search.trials > TRIALS.value:
+            raise ConfigError(f"search.trials={search.trials}: too many. {TRIALS.advice}")
         if sampled and not space.dimensions:
             raise ConfigError(
                 "There is nothing to search. Give a range, such as "

@@ -13,11 +13,11 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from muster.config import overrides
 from muster.config.compose import Composer, explained
 from muster.contracts import ConfigError
+from muster.contracts.limits import TRIALS
 
 Point = dict[str, Any]
 """A value for each swept key."""
 
-MOST_TRIALS = 10_000
 _MOST_CORNERS = 64
 
 
@@ -116,9 +116,9 @@ class Space:
                     f"{dimension.key}: a grid cannot cover an interval. List the values, or add "
                     "search=tpe or search=random."
                 )
-        if self._size() > MOST_TRIALS:
+        if self._size() > TRIALS.value:
             raise ConfigError(
-                f"The grid has {self._size():,} trials, and the limit is {MOST_TRIALS:,}. To try "
+                f"The grid has {self._size():,} trials. {TRIALS.advice} To try "
                 "a part of it, add search=random or search=tpe."
             )
         return list(self._product())
@@ -162,8 +162,10 @@ def _dimension(composer: Composer, override: Override) -> Options | Interval:
         raise ConfigError(f"{line}: a tag applies only to an interval.")
     override.config_loader = composer.hydra.config_loader  # for glob()
     with explained(composer):
-        found = list(itertools.islice(override.sweep_iterator(), MOST_TRIALS + 1))
-    if not 0 < len(found) <= MOST_TRIALS:
-        raise ConfigError(f"{line}: this must give between 1 and {MOST_TRIALS:,} values.")
+        found = list(itertools.islice(override.sweep_iterator(), TRIALS.value + 1))
+    if not 0 < len(found) <= TRIALS.value:
+        raise ConfigError(
+            f"{line}: this must give between 1 and {TRIALS.value:,} values. {TRIALS.advice}"
+        )
     values = tuple((Override._convert_value(value),) for value in found)
     return Options((key,), values, ordered=isinstance(sweep, RangeSweep) and not sweep.shuffle)

@@ -10,9 +10,11 @@ import numpy as np
 from annotated_types import Ge
 
 from muster.contracts import ConfigError, Data, DataError, DataSpec, Example
-from muster.data import array_sets, digits, labelled
+from muster.data import array_sets, digits, labelled, layout
 from muster.data import images as image_files
 from muster.data.array_sets import ArraySet
+from muster.data.documents import in_bulk
+from muster.data.layout import Places
 from muster.data.tree import Tree
 from muster.registry import register
 
@@ -20,16 +22,30 @@ Side = Annotated[int, Ge(4)]
 ImageSize = Side | tuple[Side, Side] | Literal["auto"]
 
 _AUTO_SIDE = 224
+_IMAGES = labelled.Medium(
+    lambda tree: tree.images,
+    "images, TFRecords, .npz or IDX files",
+    "image/class/label",
+    ("image/class/text", "image/class/synset"),
+)
 
 
 @register.data
 def images(
-    trained: DataSpec | None, /, *, path: Path | None = None, image_size: ImageSize = "auto"
+    trained: DataSpec | None,
+    /,
+    *,
+    path: Path | None = None,
+    annotations: Places = None,
+    images: Places = None,
+    image_size: ImageSize = "auto",
 ) -> Data:
-    """Images with classes: class folders, a CSV, .npz or IDX. Without a path, 8x8 digits.
+    """Images with classes: folders, a CSV, TFRecords, .npz or IDX. Without a path, 8x8 digits.
 
     Args:
-        path: A data set's folder, or its .csv or .npz file.
+        path: A data set's folder, or its .csv, TFRecord or .npz file.
+        annotations: A CSV file or TFRecords, or each split's, as in {train:a.csv,val:b.csv}.
+        images: Their folder, or each split's, if they are not with the annotations.
         image_size: The model's input: a square's side, or [height,width]. `auto` is the size of
             an array's images, and for files their usual shorter side, up to 224.
     """
@@ -37,31 +53,30 @@ def images(
     if size == "auto" and trained and trained.facts.get("pixels"):
         size = (trained.input_shape[0], trained.input_shape[1])
     wanted = None if size == "auto" else size
-    if path is None:
+    if not (path or annotations or images):
         return _from_arrays(digits.as_arrays(), "digits", wanted, trained)
-    tree = Tree(path if path.is_dir() else path.parent) if path.suffix.lower() != ".npz" else None
-    files = tree.with_suffix(*image_files.SUFFIXES) if tree else []
-    found = array_sets.read(path)
-    if found and len(files) > 1 and path.is_dir():
-        raise DataError(
-            f"data.path={path} holds both images and {found.description} files. Point it at one."
-        )
-    if found:
+    if path and not (annotations or images) and (found := array_sets.read(path)):
+        if path.is_dir() and len(Tree(path).images) > 1:
+            raise DataError(
+                f"data.path={path} holds both images and {found.description} files. "
+                "Point it at one."
+            )
         return _from_arrays(found, f"{path.name} ({found.description})", wanted, trained)
-    if not (tree and files) or (path.is_file() and path.suffix.lower() not in (".csv", ".tsv")):
-        raise DataError(f"data.path={path}: found no images, .npz or IDX files.")
-    read = labelled.read(tree, files, path if path.is_file() else None, trained)
-    return _from_files(read, f"{path.name} ({read.description})", wanted)
+    with in_bulk():
+        parts = layout.parts(path, annotations, images)
+        return _from_files(labelled.read(parts, _IMAGES, trained), wanted)
 
 
-def _from_files(found: labelled.Labelled, name: str, size: tuple[int, int] | None) -> Data:
+def _from_files(found: labelled.Labelled, size: tuple[int, int] | None) -> Data:
     problems = list(found.problems)
-    files = image_files.probe_all(
-        (p for split in found.splits.values() for p, _ in split), problems
-    )
+    sources = {
+        split: [(item if isinstance(item, Path) else item.image(), label) for item, label in own]
+        for split, own in found.splits.items()
+    }
+    files = image_files.probe_all((p for own in sources.values() for p, _ in own), problems)
     sha = hashlib.sha256(repr(found.classes).encode())
     splits: dict[str, list[Example]] = {}
-    for split, items in sorted(found.splits.items()):
+    for split, items in sorted(sources.items()):
         splits[split] = [{"input": files[p], "label": label} for p, label in items if p in files]
         sha.update(split.encode())
         for example in splits[split]:
@@ -76,8 +91,8 @@ def _from_files(found: labelled.Labelled, name: str, size: tuple[int, int] | Non
         _AUTO_SIDE if side > _AUTO_SIDE / 2 else side
     )  # Pretrained models know photos that large.
     facts = {"labels": found.kind, "pixels": True, "photos": side >= 64}
-    spec = DataSpec((*(size or (side, side)), 3), found.classes, facts=facts)
-    return Data(spec, splits, name, sha.hexdigest(), problems)
+    spec = DataSpec((*(size or (side, side)), 3), found.classes, found.class_ids, facts)
+    return Data(spec, splits, found.description, sha.hexdigest(), problems)
 
 
 def _from_arrays(

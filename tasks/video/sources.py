@@ -9,8 +9,10 @@ from annotated_types import Ge
 
 from muster.contracts import ConfigError, Data, DataError, DataSpec
 from muster.contracts.bounds import Natural, PositiveInt
-from muster.data import labelled
+from muster.data import labelled, layout
 from muster.data import videos as video_data
+from muster.data.frames import Reader
+from muster.data.layout import Places
 from muster.data.tree import Tree
 from muster.registry import register
 from muster.tasks.video import moving
@@ -22,6 +24,7 @@ Frames = PositiveInt | Literal["auto"]
 _FILE_SHAPE = (16, 64, 64)
 _SAMPLE_SHAPE = (8, 32, 32)
 _CACHE_MB = 2048
+_LABEL_TEXT = ("clip/label/text", "clip/label/string")
 
 
 @register.data
@@ -30,15 +33,20 @@ def videos(
     /,
     *,
     path: Path | None = None,
+    annotations: Places = None,
+    videos: Places = None,
     frames: Frames = "auto",
     image_size: FrameSize = "auto",
     decode_size: Side | Literal["auto"] = "auto",
     cache_mb: Natural = _CACHE_MB,
 ) -> Data:
-    """Video files or folders of frames, with labels. Without a path, the moving digits.
+    """Video files, folders of frames or TFRecords, with labels. Without a path, the moving digits.
 
     Args:
-        path: A folder with a folder for each class or with a CSV of labels, or that CSV.
+        path: A folder with a folder for each class or a CSV of labels or TFRecords, or one
+            such file.
+        annotations: A CSV file or TFRecords, or each split's, as in {train:a.csv,val:b.csv}.
+        videos: Their folder, or each split's, if they are not with the annotations.
         frames: Frames in a clip. `auto` is 16, or 8 for the moving digits.
         image_size: A clip's frames: a square's side, or [height,width]. `auto` is 64, or 32
             for the moving digits.
@@ -46,7 +54,7 @@ def videos(
             `auto` is one and a half times the longer side of `image_size`.
         cache_mb: Memory for decoded videos. Those that do not fit are decoded at each use.
     """
-    if path is None:
+    if not (path or annotations or videos):
         if (decode_size, cache_mb) != ("auto", _CACHE_MB):
             key = f"cache_mb={cache_mb}" if decode_size == "auto" else f"decode_size={decode_size}"
             raise ConfigError(f"data.{key}: this needs data.path. The sample is not decoded.")
@@ -54,25 +62,26 @@ def videos(
     shape = _shape(frames, image_size, trained.input_shape if trained else _FILE_SHAPE)
     side = round(1.5 * max(shape[1:3])) if decode_size == "auto" else decode_size
 
-    table = path if path.suffix.lower() in (".csv", ".tsv") and path.is_file() else None
-    if not (table or path.is_dir()):
-        raise DataError(f"data.path={path}: give the data set's folder, or a CSV file of labels.")
-    tree = Tree(path.parent if table else path)
-    if not (readers := video_data.find(tree)):
-        raise DataError(
-            f"data.path={path}: found no folders of frames and no video files "
-            f"({', '.join(video_data.SUFFIXES)})."
-        )
-    labels = labelled.read(tree, list(readers), table, trained)
+    readers: dict[Path, Reader] = {}
+
+    def find(tree: Tree) -> list[Path]:
+        readers.update(found := video_data.find(tree))
+        return list(found)
+
+    absent = (
+        f"TFRecords, no folders of frames and no video files ({', '.join(video_data.SUFFIXES)})"
+    )
+    medium = labelled.Medium(find, absent, "clip/label/index", _LABEL_TEXT)
+    parts = layout.parts(path, annotations, videos, media_key="videos")
+    labels = labelled.read(parts, medium, trained)
     if trained and (labels.kind == "multi") != (trained.facts.get("labels") == "multi"):
         raise DataError(
-            f"data.path={path} has {labels.kind} labels, but the run was trained on "
+            f"{parts[0].setting} has {labels.kind} labels, but the run was trained on "
             f"{trained.facts.get('labels', 'single')} labels."
         )
-    index = video_data.index(tree, readers, labels, side, cache_mb * 2**20)
-    spec = DataSpec(shape, labels.classes, facts={"labels": labels.kind})
-    description = f"{path.name} ({labels.description})"
-    return Data(spec, index.splits, description, index.fingerprint, index.problems)
+    index = video_data.index(parts[0].tree, readers, labels, side, cache_mb * 2**20)
+    spec = DataSpec(shape, labels.classes, labels.class_ids, {"labels": labels.kind})
+    return Data(spec, index.splits, labels.description, index.fingerprint, index.problems)
 
 
 @register.data

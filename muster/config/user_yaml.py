@@ -1,0 +1,54 @@
+"""Lets Hydra read config files as people save them, and within the limits."""
+
+from __future__ import annotations
+
+import io
+import os
+from pathlib import Path
+
+import yaml
+from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from muster.contracts import ConfigError, DataError, limits
+from muster.data.text import read_text
+
+
+def text_of(path: Path) -> str:
+    """A config file's text, in whichever encoding."""
+    try:
+        return read_text(path)
+    except DataError as error:
+        raise ConfigError(str(error)) from None
+
+
+class _Files(FileConfigSource):
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(os.path.realpath(Path(self.path, self._normalize_file_name(config_path))))
+        text = text_of(path)
+        try:
+            limits.check_yaml(text, path)
+            config, header = OmegaConf.load(io.StringIO(text)), self._get_header_dict(text)
+        except DataError as error:
+            raise ConfigError(str(error)) from None
+        except yaml.YAMLError as error:
+            raise ConfigError(limits.yaml_mistake(error, text, path)) from None
+        except (OmegaConfBaseException, OSError, ValueError, TypeError, RecursionError) as error:
+            reason = str(error).partition("\n")[0]
+            raise ConfigError(f"{path} holds no config: {reason}") from None
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
+
+
+class Repository(ConfigRepository):
+    """Hydra's, with another reader of files. Other Hydra apps in the process keep theirs."""
+
+    def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
+        super().initialize_sources(config_search_path)
+        self.sources = [
+            _Files(source.provider, source.path) if isinstance(source, FileConfigSource) else source
+            for source in self.sources
+        ]
