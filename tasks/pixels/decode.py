@@ -46,7 +46,7 @@ def from_file(content: tf.Tensor, scale: Scale) -> Loaded:
     code = orientation(content, octets)
 
     def turned(size: tf.Tensor) -> tf.Tensor:
-        return tf.where(is_sideways(code), size[::-1], size)
+        return tf.where(is_sideways(code), tf.reverse(size, [0]), size)
 
     def shrunk(size: tf.Tensor) -> tf.Tensor:
         return tf.maximum(tf.round(size * tf.minimum(scale(size), 1.0)), 1.0)
@@ -94,7 +94,11 @@ def _png(content: tf.Tensor, octets: tf.Tensor) -> tf.Tensor:
         levels = tf.cast(tf.io.decode_png(content, 1, tf.uint16), tf.int32)
         return tf.cast((levels + 128) // 257, tf.uint8)
 
-    return tf.cond(_starts(octets, _DEEP_GREY_PNG), deep, lambda: tf.io.decode_png(content, 4))
+    # Asked for an alpha that a file of under 8 bits lacks, TensorFlow makes it all but transparent.
+    head = tf.strings.split([content], "IDAT", maxsplit=1).values[:1]
+    has_alpha = (octets[25] >= 4) | (tf.size(tf.strings.split(head, "tRNS").values) > 1)
+    plain, with_alpha = (partial(tf.io.decode_png, content, channels) for channels in (3, 4))
+    return tf.case([(_starts(octets, _DEEP_GREY_PNG), deep), (has_alpha, with_alpha)], plain)
 
 
 def _rgb(pixels: tf.Tensor) -> tf.Tensor:

@@ -101,4 +101,4 @@ class VideoServing(LabelServing, task=Video):
 
 def _frames_in(folder: Path) -> list[Path]:
     stills = Tree(folder).with_suffix(*images.SUFFIXES)
-    return sorted(stills, key=videos._frame_order)
+    return sorted(stills, key=videos.frame_order)
