@@ -92,12 +92,8 @@ def main() -> int:
             for kind, figures, cost in zip(kinds, found, costs, strict=True):
                 pairs = ", ".join(f"{k} {v:.6f} (run {logged[k]:.6f})" for k, v in figures.items())
                 text = f"{name}, {kind}: {pairs}; exported in {cost.seconds:.0f} s"
-                if kind == "litert":  # Its caller resizes, and not quite as evaluation does.
-                    print(f"      {text}", flush=True)
-                else:
-                    met.append(
-                        verdict(text, all(abs(v - logged[k]) <= 0.001 for k, v in figures.items()))
-                    )
+                gaps = [abs(value - logged[name]) for name, value in figures.items()]
+                met.append(verdict(text, max(gaps) <= 0.001))
     return 0 if all(met) else 1
 
 

@@ -49,7 +49,7 @@ class LabelServing(Serving):
 
 
 def named(labels: tf.Tensor, spec: DataSpec) -> dict[str, tf.Tensor]:
-    """Traced: each `label` with its `class`, and its `class_id` if the data gave any. -1 is none."""
+    """Traced: each `label` with its `class`, and its `class_id` if the data gave ids. -1 pads."""
     found = {"label": labels, "class": tf.gather(["", *spec.classes], labels + 1)}
     if spec.class_ids:
         found["class_id"] = tf.gather(tf.constant([-1, *spec.class_ids], tf.int64), labels + 1)

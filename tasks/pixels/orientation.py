@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from muster.contracts import tf
 
 _TAG = 0x0112
@@ -21,7 +23,7 @@ def orientation(content: tf.Tensor, octets: tf.Tensor) -> tf.Tensor:
     def number(at: Any, length: int, big: Any = True) -> tf.Tensor:
         places = tf.cast(at, tf.int64)[..., None] + tf.range(length, dtype=tf.int64)
         digits = tf.gather(octets, tf.clip_by_value(places, 0, size - 1))
-        powers = tf.constant([256**place for place in range(length)], tf.int64)
+        powers = 256 ** np.arange(length, dtype=np.int64)
         return tf.reduce_sum(tf.cast(digits, tf.int64) * tf.where(big, powers[::-1], powers), -1)
 
     def has(at: Any, text: bytes) -> tf.Tensor:

@@ -4,8 +4,10 @@ python outside.py JOBS.pickle prints each job's figures as JSON. `held_out.py` w
 """
 
 import contextlib
+import io
 import json
 import pickle
+import runpy
 import sys
 from collections import Counter
 from pathlib import Path
@@ -13,7 +15,7 @@ from pathlib import Path
 sys.modules["muster"] = None
 
 import numpy as np  # noqa: E402
-from PIL import Image, ImageOps  # noqa: E402
+from PIL import Image  # noqa: E402
 from pycocotools import mask as rle  # noqa: E402
 
 
@@ -50,32 +52,12 @@ def frames(path, side):
 
 
 def litert(folder):
-    """As docs/predict.md fits an image."""
-    from ai_edge_litert.interpreter import Interpreter
-
-    runner = Interpreter(f"{folder}/model.tflite").get_signature_runner()
-    task = json.loads(Path(folder, "export.json").read_text())["task"]
-    _, height, width, channels = runner.get_input_details()["pixels"]["shape"]
+    model = runpy.run_path(Path(__file__).parents[2] / "examples" / "lite.py")["Lite"](folder)
 
     def call(example):
-        given = example["inputs"]
-        photo = (
-            Image.open(given["image"])
-            if "image" in given
-            else Image.fromarray(given["pixels"].squeeze())
-        )
-        photo, more = ImageOps.exif_transpose(photo).convert("RGB" if channels == 3 else "L"), {}
-        if "size" in runner.get_input_details():
-            small = ImageOps.contain(photo, (width, height), Image.BILINEAR)
-            canvas = Image.new("RGB", (width, height), (124, 116, 104))
-            canvas.paste(small)
-            more["size"] = np.float32([photo.size[::-1]])
-            more["scale"] = np.float32([small.size[::-1]]) / more["size"]
-        else:
-            bleed = (1 - task["eval_crop"]) / 2
-            canvas = ImageOps.fit(photo, (width, height), Image.BILINEAR, bleed)
-        pixels = np.asarray(canvas).reshape(1, height, width, channels)
-        return {name: rows[0] for name, rows in runner(pixels=pixels, **more).items()}
+        if (file := example["inputs"].get("image")) is None:
+            Image.fromarray(example["inputs"]["pixels"]).save(file := io.BytesIO(), "PNG")
+        return model(file)
 
     return call
 

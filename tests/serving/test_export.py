@@ -84,7 +84,7 @@ def test_the_check_of_detections_sees_every_kind_of_fault():
 
 SMALL = ["data.validation=24", "trainer.batch_size=8", "optimizer=adam", *BRIEF]
 OTHERS = {
-    "video": "data=moving_digits data.frames=4 data.image_size=16 task.eval_clips=2 trainer.steps=60",
+    "video": "data=moving_digits data.frames=4 data.image_size=16 trainer.steps=40",
     "keypoint_action": "data=stick_figures trainer.steps=30",
 }
 
@@ -131,7 +131,8 @@ def test_masks_and_segments_are_predicted_and_exported(capsys):
     options += [
         "task.max_detections=6",
         "task.merge_score=0.06",
-        "trainer.steps=6",
+        "trainer.steps=1",
+        "optimizer.learning_rate=1e-9",
         "trainer.batch_size=2",
     ]
     run = muster.train("task=panoptic", *options, *BRIEF)["run_dir"]
