@@ -152,7 +152,7 @@ def scaling(scratch: Path) -> bool:
 
 
 def memory(scratch: Path) -> bool:
-    """A whole epoch, so that every image is decoded. Unbounded, the larger set would take 1.1 GiB."""
+    """A whole epoch decodes every image. Without a bound, the larger set would take 1 GiB."""
     peaks, counts = [], (3_000, 30_000)
     for count in counts:
         write_records(root := scratch / f"memory-{count}", count, padding=10_000)

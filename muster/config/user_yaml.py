@@ -49,6 +49,6 @@ class Repository(ConfigRepository):
     def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
         super().initialize_sources(config_search_path)
         self.sources = [
-            _Files(source.provider, source.path) if isinstance(source, FileConfigSource) else source
+            _Files(source.provider, source.path) if source.scheme() == "file" else source
             for source in self.sources
         ]

@@ -134,9 +134,11 @@ def _merged(readings: Sequence[Reading]) -> Reading:
     items = (item for own in readings for split in own.splits.values() for item in split)
     taken = {item.image for item in items if not item.presumed}
     for reading in readings:
-        merged.declare({key: name for name, key in reading.class_ids.items()})
+        for name, key in reading.class_ids.items():
+            merged.declare({key: name})
         merged.problems += reading.problems
         merged.spare |= reading.spare
+        merged.last |= reading.last
         for split, own in reading.splits.items():
             merged.splits[split] = [i for i in own if not (i.presumed and i.image in taken)]
             taken |= {item.image for item in own}

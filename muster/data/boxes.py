@@ -76,12 +76,14 @@ class Reading:
         splits: The annotated images of each split.
         class_ids: The declared classes in order, with their ids, where the format has them.
         problems: What the reader had to leave out.
+        last: Classes that go after all others in the class map.
         spare: Images that lie among the annotated ones, with what to report if none is annotated.
     """
 
     splits: dict[str, list[Annotated]] = field(default_factory=dict)
     class_ids: dict[str, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    last: set[str] = field(default_factory=set)
     spare: dict[Path, Problem] = field(default_factory=dict)
 
     def declare(self, names: Mapping[int, str]) -> None:
@@ -162,7 +164,7 @@ def _class_map(reading: Reading, trained: DataSpec | None) -> dict[str, int]:
         ids = trained.class_ids or range(1, len(trained.classes) + 1)
         return dict(zip(trained.classes, ids, strict=True))
     reading.declare(dict(enumerate(sorted(used - reading.class_ids.keys()), 1)))
-    return reading.class_ids
+    return dict(sorted(reading.class_ids.items(), key=lambda pair: pair[0] in reading.last))
 
 
 def _as_annotated(file: ImageFile, item: Annotated, problems: list[Problem]) -> ImageFile:

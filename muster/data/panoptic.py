@@ -39,9 +39,8 @@ class CocoPanoptic:
     def read(self, tree: Tree, files: list[Path]) -> Reading:
         as_objects = functools.partial(self._as_objects, tree)
         reading = coco.read(tree, files, masks=True, convert=as_objects)
-        self.stuff = [name for name in reading.class_ids if not self._is_thing[name]]
-        for name in self.stuff:
-            reading.class_ids[name] = reading.class_ids.pop(name)
+        reading.last = {name for name in reading.class_ids if not self._is_thing[name]}
+        self.stuff += [name for name in reading.class_ids if name in reading.last - {*self.stuff}]
         return reading
 
     def _as_objects(self, tree: Tree, path: Path, content: dict[str, Any]) -> list[Any]:

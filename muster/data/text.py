@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import codecs
+import io
+import itertools
 import logging
 import math
 import os
 import re
 import unicodedata
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +51,14 @@ def read_text(path: Path) -> str:
     return decode(read_bytes(path), path)
 
 
-def lines(path: Path) -> list[tuple[int, str]]:
+def lines(path: Path, limit: limits.Limit | None = None) -> list[tuple[int, str]]:
     """The lines that are not empty, trimmed, each with its number."""
-    numbered = enumerate(re.split(r"\r*\n|\r", read_text(path)), 1)
-    return [(number, line.strip()) for number, line in numbered if line.strip()]
+    content = io.StringIO(read_text(path).replace("\r\r\n", "\n"), newline=None)
+    numbered = ((number, line.strip()) for number, line in enumerate(content, 1) if line.strip())
+    found = list(itertools.islice(numbered, limit.value + 1 if limit else None))
+    if limit:
+        limit.check(len(found) + sum(1 for _ in numbered), path)
+    return found
 
 
 def sample(path: Path) -> str:
@@ -155,10 +162,13 @@ def stated_size(height: Any, width: Any) -> tuple[float, float] | None:
 def flag(value: Any) -> bool:
     """A yes or no, as annotation tools write it. Raises ValueError otherwise."""
     word = str(value).strip().lower()
-    if word in ("1", "1.0", "true", "yes"):
+    if word in ("1", "true", "yes"):
         return True
-    if word in ("0", "0.0", "false", "no", "", "none", "unspecified"):
+    if word in ("0", "false", "no", "", "none", "unspecified"):
         return False
+    with suppress(ValueError):
+        if (amount := number(word)) in (0, 1):
+            return bool(amount)
     raise ValueError(f"{shown(value)} is neither 0 nor 1")
 
 

@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from muster.contracts import DataError, Problem
+from muster.contracts import DataError, Problem, limits
 from muster.data import class_lists, per_image, text
 from muster.data.boxes import MISSING, Annotated, Box, Reading
 from muster.data.splits import SPLIT_WORDS
 from muster.data.tree import Tree, parts_of
 
-_LINE = re.compile(r"^\s*\d+(\.0*)?([ \t,;]+[-+]?[\d.]+([eE][-+]?\d+)?){4}", re.MULTILINE)
+_LINE = re.compile(r"^[ \t]*\d[\d.eE+]*([ \t,;]+[-+]?[\d.][\d.eE+-]*){4}", re.MULTILINE)
 _LARGEST_FRACTION = 1.5
 
 log = logging.getLogger("muster")
@@ -52,7 +52,7 @@ def read(tree: Tree, files: list[Path]) -> Reading:
 
     def parse(path: Path, split: str) -> Annotated:
         boxes = []
-        for number, line in text.lines(path):
+        for number, line in text.lines(path, limits.OBJECTS):
             try:
                 if not line.startswith("#"):
                     boxes.append(_box(line, listed, "kpt_shape" in settings))

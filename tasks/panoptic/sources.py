@@ -8,6 +8,7 @@ from pathlib import Path
 from muster.contracts import Data, DataError, DataSpec
 from muster.contracts.bounds import PositiveInt
 from muster.data import digits, outlines
+from muster.data.layout import Places
 from muster.data.panoptic import CocoPanoptic
 from muster.data.segments import stuff_of, things_of
 from muster.registry import register
@@ -16,20 +17,30 @@ from muster.tasks.detection.sources import ImageSize, read_boxes, scenes
 
 @register.data
 def segments(
-    trained: DataSpec | None, /, *, path: Path | None = None, image_size: ImageSize = "auto"
+    trained: DataSpec | None,
+    /,
+    *,
+    path: Path | None = None,
+    annotations: Places = None,
+    images: Places = None,
+    image_size: ImageSize = "auto",
 ) -> Data:
     """Things and stuff, in COCO's panoptic format. Without a path, the scenes with stuff.
 
     Args:
         path: A data set's folder, or one of its JSON files.
+        annotations: As for `data=boxes`.
+        images: As for `data=boxes`.
         image_size: As for `data=boxes`.
     """
-    if path is None:
+    if not (path or annotations or images):
         return stuff_scenes(image_size=image_size)
     reader = CocoPanoptic()
-    data = outlines.checked(read_boxes(path, {"COCO": reader}, image_size, trained))
+    data = outlines.checked(
+        read_boxes(path, {"COCO": reader}, image_size, trained, annotations, images)
+    )
     if trained and (both := set(things_of(trained)) & set(reader.stuff)):
-        raise DataError(f"data.path={path}: {min(both)!r} is stuff here, but a thing in the run.")
+        raise DataError(f"{data.description}: {min(both)!r} is stuff here, but a thing in the run.")
     stuff = list(stuff_of(trained)) if trained else reader.stuff
     spec = dataclasses.replace(data.spec, facts={**data.spec.facts, "stuff": stuff})
     return dataclasses.replace(data, spec=spec)

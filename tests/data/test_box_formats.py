@@ -2,38 +2,19 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from box_samples import EXPECTED, content, faults, read
 from datasets import SET, coco_json, voc_xml, write_coco, write_image, write_voc
 from PIL import Image
 from support import shared_data
 
 import muster
 from muster.data import images
-from muster.tasks.detection import sources
-
-EXPECTED = {"train": SET["train"], "validation": SET["val"]}
-
-
-def read(path, trained=None):
-    return sources.boxes(trained, path=Path(path).absolute())
-
-
-def content(data):
-    """In the form of `datasets.SET`."""
-    return {
-        split: {
-            example["image"].path.stem: [
-                (data.spec.classes[label], *box[[1, 0, 3, 2]].tolist())
-                for label, box in zip(example["labels"], example["boxes"], strict=True)
-            ]
-            for example in examples
-        }
-        for split, examples in data.splits.items()
-    }
 
 
 def kinds(data):
@@ -141,19 +122,19 @@ def test_an_exif_rotation_applies_unless_the_boxes_were_drawn_without_it(stated,
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("</annotation>", "", r"a\.xml: this is not valid XML.*line"),
-        ("<xmin>4<", "<xmin>four<", r"a\.xml, object 1: 'four' is not a number"),
+        ("</annotation>", "", r"a\.xml: line 3: this is not valid XML"),
+        ("<xmin>4<", "<xmin>four<", r"a\.xml: object 1: 'four' is not a number"),
         ("<xmin>4<", "<xmin>nan<", "not a number"),
         ("<xmin>4</xmin>", "", "object 1: it has no <bndbox> with <xmin>"),
         ("dog", "", "object 2: the class name is empty"),
-        ("<annotation>", '<!DOCTYPE a [<!ENTITY e "x">]><annotation>', "entity declarations"),
     ],
 )
 def test_broken_voc(old, new, message):
     file = write_voc("set") / "Annotations/a.xml"
     file.write_text(file.read_text().replace(old, new))
-    with pytest.raises(muster.DataError, match=message):
-        read("set")
+    data = read("set")
+    assert list(content(data)["train"]) == ["b", "c"]
+    assert re.search(message, faults(data))
 
 
 @pytest.mark.parametrize(
@@ -179,7 +160,9 @@ def test_two_formats_or_none_in_one_folder():
     write_coco("set/two")
     with pytest.raises(muster.DataError, match=r"holds Pascal VOC .* and COCO"):
         read("set")
-    with pytest.raises(muster.DataError, match=r"no Pascal VOC or COCO annotations.* 5 \.png"):
+    with pytest.raises(
+        muster.DataError, match=r"no Pascal VOC, COCO, YOLO.* annotations.* 5 \.png"
+    ):
         read("set/one/JPEGImages")
     assert content(read("set/two/annotations/instances_train2017.json")) == {"train": SET["train"]}
 

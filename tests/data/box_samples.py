@@ -1,0 +1,185 @@
+"""Writes one set of boxes in each format, and reads it back. The images are already there."""
+
+import csv
+import json
+import os
+import shutil
+import time
+from pathlib import Path
+
+from datasets import SET, coco_json, voc_xml, write_image
+
+from muster import tf
+from muster.tasks.detection import sources
+
+EXPECTED = {"train": SET["train"], "validation": SET["val"]}
+SIZE = (64, 48)
+
+
+def read(path="set", trained=None, source=sources.boxes, **options):
+    return source(trained, path=path and Path(path).absolute(), **options)
+
+
+def content(data):
+    """In the form of `datasets.SET`."""
+    return {
+        split: {
+            example["image"].path.stem: [
+                (data.spec.classes[label], *box[[1, 0, 3, 2]].tolist())
+                for label, box in zip(example["labels"], example["boxes"], strict=True)
+            ]
+            for example in examples
+        }
+        for split, examples in data.splits.items()
+    }
+
+
+def faults(data):
+    return "\n".join(f"{p.file}: {p.detail} ({p.kind})" for p in data.problems)
+
+
+def put(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return Path(path)
+
+
+def age(root):
+    """Makes the files old enough to be cached."""
+    for path in Path(root).rglob("*"):
+        os.utime(path, (time.time() - 60,) * 2)
+
+
+def names_in(splits):
+    return sorted({box[0] for images in splits.values() for own in images.values() for box in own})
+
+
+def yolo_text(objects, names, size=SIZE):
+    def line(name, left, top, right, bottom):
+        values = ((left + right) / 2, (top + bottom) / 2, right - left, bottom - top)
+        fractions = (f"{value / side:.8f}" for value, side in zip(values, size * 2, strict=True))
+        return f"{names.index(name)} {' '.join(fractions)}\n"
+
+    return "".join(line(*box) for box in objects)
+
+
+def labelme_json(file, objects, size=SIZE):
+    shapes = [
+        {"label": name, "points": [[right, top], [left, bottom]], "group_id": None}
+        | {"shape_type": "rectangle", "flags": {}}
+        for name, left, top, right, bottom in objects
+    ]
+    image = {"imagePath": file, "imageData": None, "imageHeight": size[1], "imageWidth": size[0]}
+    return json.dumps({"version": "5.4.1", "shapes": shapes, **image}, indent=2, ensure_ascii=False)
+
+
+def feature(values):
+    kind = {bytes: "bytes_list", str: "bytes_list", int: "int64_list"}.get(type(values[0]))
+    values = [value.encode() if isinstance(value, str) else value for value in values]
+    return {kind or "float_list": {"value": values}}
+
+
+def record(features):
+    named = {name: feature(list(values)) for name, values in features.items() if len(values)}
+    return tf.train.Example(features={"feature": named}).SerializeToString()
+
+
+def write_records(path, records):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for one in records:
+            writer.write(one)
+
+
+def detection_features(image, objects, names, size=SIZE):
+    features = {"image/encoded": [image.read_bytes()], "image/filename": [image.name]}
+    features["image/object/class/text"] = [box[0] for box in objects]
+    features["image/object/class/label"] = [names.index(box[0]) + 1 for box in objects]
+    for place, edge in enumerate(("xmin", "ymin", "xmax", "ymax")):
+        features[f"image/object/bbox/{edge}"] = [b[place + 1] / size[place % 2] for b in objects]
+    return features
+
+
+def _voc(folder, files, objects, names, size):
+    for stem, file in files.items():
+        put(folder / f"{stem}.xml", voc_xml(stem, objects[stem], size).replace(".png", file.suffix))
+
+
+def _coco(folder, files, objects, names, size):
+    whole = coco_json(objects, {name: number for number, name in enumerate(names, 1)})
+    for image, file in zip(whole["images"], files.values(), strict=True):
+        image.update(file_name=file.name, width=size[0], height=size[1])
+    for box in whole["annotations"]:
+        box.update(iscrowd=0, area=box["bbox"][2] * box["bbox"][3])
+    put(folder / "_annotations.coco.json", json.dumps(whole, indent=1, ensure_ascii=False))
+
+
+def _yolo(folder, files, objects, names, size):
+    for stem in files:
+        put(folder / f"{stem}.txt", yolo_text(objects[stem], names, size))
+    put(folder / "classes.txt", "\n".join(names) + "\n")
+
+
+def _csv(folder, files, objects, names, size):
+    with put(folder / "_annotations.csv", "").open("w", newline="", encoding="utf-8") as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(["filename", "width", "height", "class", "xmin", "ymin", "xmax", "ymax"])
+        for stem, image in files.items():
+            table.writerows([image.name, *size, *box] for box in objects[stem] or [[""] * 5])
+
+
+def _labelme(folder, files, objects, names, size):
+    for stem, file in files.items():
+        put(folder / f"{stem}.json", labelme_json(f"..\\photos\\{file.name}", objects[stem], size))
+
+
+def _cvat(folder, files, objects, names, size):
+    box = '<box label="{}" xtl="{}" ytl="{}" xbr="{}" ybr="{}" z_order="0"/>\n'
+    images = "".join(
+        f'<image name="{file.name}" width="{size[0]}" height="{size[1]}">\n'
+        + "".join(box.format(*own) for own in objects[stem])
+        + "</image>\n"
+        for stem, file in files.items()
+    )
+    labels = "".join(f"<label><name>{name}</name></label>" for name in names)
+    meta = f"<version>1.1</version><meta><task><labels>{labels}</labels></task></meta>"
+    put(folder / "annotations.xml", f"<annotations>{meta}\n{images}</annotations>")
+
+
+def _records(folder, files, objects, names, size):
+    own = (detection_features(file, objects[stem], names, size) for stem, file in files.items())
+    write_records(folder / "cells.tfrecord", map(record, own))
+    item = 'item {{\n  id: {}\n  name: "{}"\n}}\n'
+    put(folder / "map.pbtxt", "".join(item.format(*pair) for pair in enumerate(names, 1)))
+
+
+WRITERS = {
+    "voc": _voc,
+    "coco": _coco,
+    "yolo": _yolo,
+    "box_csv": _csv,
+    "labelme": _labelme,
+    "cvat": _cvat,
+    "box_records": _records,
+}
+WITH_FILES = [kind for kind in WRITERS if kind != "box_records"]
+
+
+def write(kind, splits=SET, images="set/{split}", labels=None, originals=None, size=SIZE):
+    """Annotations go beside the images, unless `labels` names their folders.
+
+    The images are made up, or copied from `originals`.
+    """
+    for split, objects in splits.items():
+        folder, files = Path(images.format(split=split)), {}
+        folder.mkdir(parents=True, exist_ok=True)
+        for stem, own in objects.items():
+            if originals:
+                files[stem] = Path(shutil.copy(originals[stem], folder))
+            else:
+                files[stem] = folder / f"{stem}.png"
+                write_image(files[stem], own)
+        place = Path((labels or images).format(split=split))
+        WRITERS[kind](place, files, objects, names_in(splits), size)
+        for file in files.values() if kind == "box_records" else ():
+            file.unlink()

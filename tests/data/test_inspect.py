@@ -1,0 +1,173 @@
+"""`muster inspect`, and the setting for bad examples."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from box_samples import put, write
+from datasets import SET, write_image
+from PIL import Image
+from support import TINY_DETECTOR, command, read_json, shared_data
+from test_limits import write_clip
+
+import muster
+from muster.cli.anchor_fit import best_overlaps
+from muster.models.anchors import anchor_boxes
+from muster.tasks.detection import boxes
+
+SMALL = [line for line in TINY_DETECTOR if not line.startswith(("data=", "data.t", "data.v"))]
+
+
+def inspect(capsys, *argv):
+    capsys.readouterr()
+    assert command("inspect", "--json", *argv) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def faulty_set():
+    """Eight bad examples, a note, and an image of train that is in validation too."""
+    flipped = {f"bad{n}": [("cat", 30, 6, 4, 20)] for n in range(7)}
+    write(
+        "voc",
+        {"train": {**SET["train"], **flipped, "dot": [("dog", 3, 3, 5, 5)]}, "val": SET["val"]},
+    )
+    put("set/train/c.png", "no image")
+    shutil.copy("set/train/a.png", "set/val/d.png")
+
+
+def test_the_facts_of_a_detection_set(capsys):
+    faulty_set()
+    facts = inspect(capsys, *SMALL, "data.path=set")
+    train, validation = facts["splits"].values()
+    assert (train["examples"], train["objects"], train["without_objects"]) == (10, 4, 7)
+    assert (train["classes"], validation["classes"]) == ({"cat": 1, "dog": 3}, {"cat": 1, "dog": 1})
+    assert train["sizes"]["width"] == {"min": 64, "median": 64, "max": 64}
+    assert train["sizes"]["box_height"] == {"min": 2, "median": 18, "max": 34}
+    assert (facts["bad_examples"], len(facts["problems"])) == (8, 8)
+    ((twin),) = facts["duplicates"]
+    assert (twin["file"][-9:], twin["other"][-11:]) == ("val/d.png", "train/a.png")
+    assert [facts["anchors"][key] for key in ("objects", "matched", "too_small")] == [4, 3, 1]
+    assert not Path("runs").exists()
+
+    assert command("inspect", *SMALL, "data.path=set", "data.bad_examples=stop") == 2
+    said = capsys.readouterr()
+    for line in ("Anchors match 3 of 4", "7 x flipped box", "train/bad6.xml", "between splits: 1"):
+        assert line in said.out
+    assert "would refuse 8 bad examples" in said.err
+
+
+def test_the_sheet_shows_the_pipelines_boxes_before_and_after_a_flip(capsys):
+    write("voc", {"train": {"a": [("cat", 4, 16, 24, 40)]}, "val": SET["val"]})
+    settings = ["task.scale_jitter=[1,1]", "--sheet", "out/sheet.png"]
+    facts = inspect(capsys, *SMALL, "data.path=set", *settings)
+    sheet = np.asarray(Image.open(facts["contact_sheet"]))[36:356]
+    sides = []
+    for tile in (sheet[:, 326 * n : 326 * n + 320] for n in range(4)):
+        white, outline = (np.flatnonzero((tile[150] == c).all(1)) for c in (255, (255, 102, 102)))
+        assert (outline[0], outline[-1]) == pytest.approx((white[0], white[-1]), abs=3)
+        sides.append(int(outline[0]))
+    assert sides[0] == 4 * 5
+    assert set(sides) == {4 * 5, 40 * 5}
+
+
+@pytest.mark.parametrize("thinned", [False, True])
+def test_the_best_overlaps_are_those_of_trainings_own_matching(thinned):
+    rng, anchors = np.random.default_rng(0), anchor_boxes((70, 100), range(3, 6), 2.5, 3, (0.5, 2))
+    anchors = anchors[rng.random(len(anchors)) < 0.5] if thinned else anchors
+    corners = rng.uniform(0, 60, (300, 2))
+    objects = np.hstack([corners, corners + rng.uniform(1, 70, (300, 2))]).astype(np.float32)
+    expected = boxes.iou(objects[:, None], anchors).numpy().max(axis=1)
+    np.testing.assert_allclose(best_overlaps(objects, anchors.astype(float)), expected, atol=1e-3)
+
+
+def test_a_duplicate_that_the_holdout_parts_is_found(capsys):
+    write_image("set/x/a.png")
+    for name in ("x/b", "y/c", "y/d"):
+        put(f"set/{name}.png", Path("set/x/a.png").read_bytes())
+    facts = inspect(capsys, "task=classification", "data.path=set", "data.holdout=0.5")
+    assert facts["splits"]["validation"]["classes"] == {"x": 1, "y": 1}
+    assert [twin["split"] for twin in facts["duplicates"]] == ["validation"] * 2
+    assert Path(facts["contact_sheet"]).name == "muster-inspect.png"
+
+
+def test_videos_sequences_arrays_and_task_groups(capsys):
+    for name, count in (("train/x", 4), ("train/y", 6), ("val/y", 6)):
+        write_clip(f"clips/{name}/a.mp4", count)
+    facts = inspect(capsys, "task=video", "data.path=clips")
+    assert facts["splits"]["train"]["sizes"]["frames"] == {"min": 4, "median": 5, "max": 6}
+    assert facts["splits"]["train"]["sizes"]["width"]["max"] == 32
+    assert facts["duplicates"][0]["other"].endswith("train/y/a.mp4")
+
+    poses = np.random.default_rng(0).uniform(1, 99, (3, 5, 13, 2))
+    np.savez(
+        "poses.npz", keypoints=poses[[0, 1, 2, 0]], label=[*"abab"], split=["train"] * 3 + ["val"]
+    )
+    facts = inspect(capsys, "task=keypoint_action", "data.path=poses.npz")
+    assert (facts["splits"]["train"]["classes"], len(facts["duplicates"])) == ({"a": 2, "b": 1}, 1)
+    assert facts["contact_sheet"]
+
+    np.savez("rows.npz", x=np.arange(30.0).reshape(10, 3), y=np.linspace(0, 1, 10))
+    facts = inspect(capsys, "task=supervised", "data.path=rows.npz")
+    assert (facts["splits"]["train"]["examples"], facts["contact_sheet"]) == (8, None)
+
+    members = ["task.members=[video,keypoint_action]", "tasks.video.data.path=clips"]
+    facts = inspect(capsys, "task=multitask", *members, "tasks.keypoint_action.data.path=poses.npz")
+    assert [Path(own["contact_sheet"]).name for own in facts["tasks"].values()] == [
+        "muster-inspect-video.png",
+        "muster-inspect-keypoint_action.png",
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "file"), [("instance", "instances"), ("panoptic", "panoptic")])
+def test_masks_with_each_split_named_apart(task, file, capsys):
+    root = shared_data("coco_tiny")
+    whole = inspect(capsys, f"task={task}", f"data.path={root}")
+    assert whole["splits"]["train"]["objects"] == {"instance": 640, "panoptic": 639 + 298}[task]
+    lines = [
+        line
+        for split in ("train", "val")
+        for line in (
+            f"data.annotations.{split}={root}/annotations/{file}_{split}2017.json",
+            f"data.images.{split}={root}/{split}2017",
+        )
+    ]
+    assert inspect(capsys, f"task={task}", *lines) | {"data": whole["data"]} == whole
+
+
+def test_stopping_and_skipping_list_the_same_in_the_run_folder(capsys):
+    faulty_set()
+    settings = [*SMALL, "data.path=set", "run_dir=run"]
+    assert command(*settings, "data.bad_examples=stop") == 2
+    said = capsys.readouterr().err
+    for part in ("the data has 8", "7 x flipped box", "c.png (not an image", "run/data.json"):
+        assert part in said
+    listed = read_json("run/data.json")["problems"]
+    assert (len(listed), sum(problem["bad"] for problem in listed)) == (9, 8)
+    assert muster.list_runs("run")["status"].tolist() == ["failed"]
+
+    assert command(*settings, "trainer.steps=1") == 0
+    assert "Going on past 8 bad examples" in capsys.readouterr().err
+    assert read_json("run/data.json")["problems"] == listed
+    assert read_json("run/result.json")["examples"] == {"train": 10, "validation": 2}
+    assert command("evaluate", "run", "data.bad_examples=stop") == 2
+
+
+@pytest.mark.parametrize("task", ["classification", "video", "instance"])
+def test_every_task_stops_and_a_group_names_its_member(task):
+    if task == "instance":
+        write("coco")
+        file = Path("set/train/_annotations.coco.json")
+        outlined = '"segmentation": [[5, 7, 29, 7, 29, 19]], "iscrowd"'
+        file.write_text(file.read_text().replace('"iscrowd"', outlined, 2))
+    for name in "xy" * (task != "instance"):
+        suffix = "mp4" if task == "video" else "png"
+        (write_clip if task == "video" else write_image)(f"set/{name}/a.{suffix}")
+        put(f"set/{name}/b.{suffix}", "damaged")
+    lines = [f"tasks.{task}.data.{line}" for line in ("path=set", "bad_examples=stop")]
+    with pytest.raises(muster.DataError, match=f"tasks.{task}.data.bad_examples=stop"):
+        muster.train("task=multitask", f"task.members=[{task},detection]", *lines, "run_dir=run")
+    problems = read_json("run/data.json")["tasks"][task]["problems"]
+    assert len(problems) == (3 if task == "instance" else 2)
