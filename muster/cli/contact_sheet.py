@@ -13,7 +13,7 @@ from muster.contracts.seeds import stream
 from muster.data import images
 from muster.data.joints import layout
 from muster.engine.member import Member
-from muster.tasks.detection.pictures import _colour, _with_boxes
+from muster.tasks.detection.pictures import colour_of, with_boxes
 
 ROWS, DRAWS = 8, 3
 
@@ -89,7 +89,7 @@ def _with_objects(
     def tint(mask: np.ndarray, label: int, box: Sequence[int]) -> None:
         size = max(box[2] - box[0], 1), max(box[3] - box[1], 1)
         shade = Image.fromarray((mask * 0.45).astype(np.uint8)).resize(size)
-        tile.paste(_colour(label), (box[0], box[1]), shade)
+        tile.paste(colour_of(label), (box[0], box[1]), shade)
 
     if "boxes" not in prepared or "labels" not in prepared:
         return tile
@@ -100,7 +100,7 @@ def _with_objects(
     boxes, labels = prepared["boxes"][present] * tile.width / width, prepared["labels"][present]
     for mask, box, label in zip(prepared.get("masks", ()), boxes, labels, strict=False):
         tint(mask, label, box[[1, 0, 3, 2]].round().astype(int).tolist())
-    return _with_boxes(tile, boxes, labels, [classes[label] for label in labels])
+    return with_boxes(tile, boxes, labels, [classes[label] for label in labels])
 
 
 def _poses(rows: np.ndarray, names: Sequence[str]) -> Image.Image:
