@@ -95,7 +95,8 @@ def load(
         raise ConfigError(f'checkpoint={checkpoint!r}: expected "best" or "last".')
     if odd := [line for line in overrides if not isinstance(line, str) or "=" not in line]:
         raise ConfigError(f'muster.load takes overrides such as "threads=1", not {odd[0]!r}.')
-    named = list(map(os.fspath, [plugins] if isinstance(plugins, str | os.PathLike) else plugins))
+    several = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+    named = [os.fspath(plugin) for plugin in several]
     with terminal.showing_log():
         chosen = loaded.choose(os.fspath(run), overrides, checkpoint, task, named)
         return loaded.Model(chosen.predictor())

@@ -62,8 +62,8 @@ class ObjectServing(ImageServing):
         scaled = tf.maximum(tf.round(size * self.scale(size)), 1)
         spare = self.spec.input_shape[:2] - tf.cast(scaled, tf.int32)
         # Less the padding's colour, the padding is zeros.
-        shifted = tf.cast(resized(pixels, scaled), tf.int32) - examples._PADDING
-        canvas = tf.pad(shifted, [[0, spare[0]], [0, spare[1]], [0, 0]]) + examples._PADDING
+        shifted = tf.cast(resized(pixels, scaled), tf.int32) - examples.PADDING
+        canvas = tf.pad(shifted, [[0, spare[0]], [0, spare[1]], [0, 0]]) + examples.PADDING
         return {"input": canvas, "size": size, "scale": scaled / size}
 
     def exported(self, outputs: Tensors) -> Tensors:

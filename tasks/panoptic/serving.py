@@ -84,7 +84,7 @@ class PanopticServing(InstanceServing, task=task.Panoptic):
         areas = tf.math.bincount(tf.reshape(ids + 1, [-1]), minlength=1 + slots + stuff)[1:]
         height, width = tf.unstack(tf.cast(size, tf.float64))
         area = self.task.stuff_area
-        least = task._STUFF_SHARE * height * width if area == "auto" else np.float64(area)
+        least = task.STUFF_SHARE * height * width if area == "auto" else np.float64(area)
         enough = (areas > 0) & (
             (tf.range(slots + stuff) < slots) | (tf.cast(areas, tf.float64) >= least)
         )

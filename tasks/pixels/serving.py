@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -71,7 +72,9 @@ class ImageServing(Serving):
         path = source.path if isinstance(source, images.ImageFile) else Path(source)
         with embedded.opened(path) as file:
             content = file.read()
-        return {"image": content} if decode.is_decodable(content) else None
+        # CMYK is rounded to RGB a little differently, which is no fault of an export.
+        is_exact = decode.is_decodable(content) and Image.open(io.BytesIO(content)).mode != "CMYK"
+        return {"image": content} if is_exact else None
 
     def _as_pixels(self, example: Example) -> dict[str, Any] | None:
         source = example[self.field]

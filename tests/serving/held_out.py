@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from muster.config.compose import Composer
 from muster.data import images, segments
 from muster.engine.member import Member, member_configs
 from muster.registry import entries
@@ -21,7 +22,8 @@ from muster.tasks.panoptic.maps import true_map
 
 def validation(run, member=""):
     """The examples, and their spec."""
-    config = member_configs(RunFolder.open(str(run)).config())[member]
+    whole = Composer(recorded=RunFolder.open(str(run)).config()).compose([]).config
+    config = member_configs(whole)[member]
     found = Member.for_training(member, config, entries.build(config, "data", None))
     split = found.splits["validation"]
     return [split[index] for index in range(len(split))], found.spec

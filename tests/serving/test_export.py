@@ -7,6 +7,7 @@ from pathlib import Path
 import held_out
 import numpy as np
 import pytest
+from PIL import Image
 from support import command, read_json
 from trained import BRIEF, classifier, detector, refused  # noqa: F401
 
@@ -117,6 +118,18 @@ def test_a_process_without_muster_reproduces_the_scores(classifier, detector, tm
 
 @pytest.mark.slow
 def test_soft_suppression_moves_into_the_graph(detector):
+    assert command("export", detector, "task.nms=soft", "--output", "whole") == 0
+    files = sorted(detector.parent.glob("blocks/val2017/*"))[:2]
+    Image.open(files[1]).resize((200, 90)).save(other := Path("other.jpg"))
+    call = tf.saved_model.load("whole").signatures["serving_default"]
+    found = call(image=tf.constant([files[0].read_bytes(), other.read_bytes()]))
+    for row, line in enumerate(load(detector, "task.nms=soft").predict([files[0], other])):
+        assert found["count"][row] == len(line["objects"]) > 5
+        for place, one in enumerate(line["objects"][:5]):
+            box = [one["box"][edge] for edge in ("ymin", "xmin", "ymax", "xmax")]
+            np.testing.assert_allclose(found["boxes"][row, place], box, atol=0.01)
+            assert found["class_ids"][row, place] == one["class_id"]
+
     assert (
         command("export", detector, "task.nms=soft", "--format", "litert", "--output", "out") == 0
     )

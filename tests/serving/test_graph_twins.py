@@ -111,7 +111,7 @@ def test_every_kind_of_pixel_is_decoded_as_on_the_host():
         (photo, ".jpg", {"xmp": b'<rdf:Description tiff:Orientation="6"/>'}),
     ]:
         assert gap_to_host(image, suffix, **options) == 0, (image.mode, suffix, options)
-    assert gap_to_host(photo.convert("CMYK"), ".jpg") <= 3
+    assert gap_to_host(Image.frombytes("CMYK", (20, 20), noise(20, 20, 4)), ".jpg") <= 1
 
 
 def test_a_file_that_tensorflow_would_misread_is_refused():
