@@ -14,7 +14,7 @@ from muster.contracts.errors import some
 from muster.data.images import to_png
 from muster.data.sources import standardise
 from muster.data.splits import with_validation
-from muster.data.tree import SHEET
+from muster.data.walk import SHEET
 from muster.engine.member import Member, member_configs
 from muster.registry import entries
 from muster.runs.files import to_json

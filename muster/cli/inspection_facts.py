@@ -115,7 +115,7 @@ class _Tally:
         labels = np.ravel(example.get("labels", example.get("label", [])))
         if "labels" not in example and len(labels) == len(self._classes) > 1:
             several = self._spec.facts.get("labels") == "multi"
-            labels = np.flatnonzero(labels) if several else labels.argmax(keepdims=True)
+            labels = np.flatnonzero(labels) if several else np.ravel(labels.argmax())
         labels = labels[(labels >= 0) & (labels < len(self._classes))]
         np.add.at(self._classes, labels.astype(int), 1)
 

@@ -168,7 +168,7 @@ class Composer:
                     f"  Choices: {', '.join(options) or 'none'}"
                 )
             recipe = self.presets(key).get(name) if key == "experiment" else None
-            if recipe and not _GLOBAL.match(user_yaml.text_of(recipe)):
+            if recipe and not _GLOBAL.match(user_yaml.header_of(user_yaml.text_of(recipe))):
                 raise ConfigError(f"{recipe}: a recipe must begin with `# @package _global_`.")
         group = key.removesuffix(".name")
         if group != key and group in entries.GROUPS:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import os
+import re
+from itertools import takewhile
 from pathlib import Path
 
 import yaml
@@ -26,13 +28,23 @@ def text_of(path: Path) -> str:
         raise ConfigError(str(error)) from None
 
 
+def header_of(text: str) -> str:
+    """The `# @package` line, which may stand below other comments and `---`."""
+    lines = (line.strip() for line in text.splitlines())
+    opening = takewhile(lambda line: line[:1] in ("", "#") or line == "---", lines)
+    return next((line for line in opening if re.match(r"#\s*@package\b", line)), "")
+
+
 class _Files(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(os.path.realpath(Path(self.path, self._normalize_file_name(config_path))))
         text = text_of(path)
         try:
             limits.check_yaml(text, path)
-            config, header = OmegaConf.load(io.StringIO(text)), self._get_header_dict(text)
+            config, header = (
+                OmegaConf.load(io.StringIO(text)),
+                self._get_header_dict(header_of(text)),
+            )
         except DataError as error:
             raise ConfigError(str(error)) from None
         except yaml.YAMLError as error:

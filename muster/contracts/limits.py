@@ -74,7 +74,7 @@ def check_yaml(text: str | bytes, where: object) -> None:
     values = repeated = 0
     try:
         for event in yaml.parse(text, _PARSER):
-            place = f"{where}, line {event.start_mark.line + 1}"
+            place = f"{where}, line {event.start_mark.line + 1 if event.start_mark else 1}"
             if isinstance(event, yaml.CollectionStartEvent):
                 open_nodes.append((event.anchor, values))
                 depths.append(0)
@@ -95,6 +95,8 @@ def check_yaml(text: str | bytes, where: object) -> None:
             elif isinstance(event, yaml.ScalarEvent):
                 values += 1
     except yaml.YAMLError as error:
+        if "nesting depth" in str(error):  # libyaml reads ahead, and has a bound of its own.
+            raise LimitError(f"{where}: it is nested too deeply. {NESTING.advice}") from None
         raise DataError(yaml_mistake(error, text, where)) from None
 
 

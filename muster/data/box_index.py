@@ -68,7 +68,7 @@ class Index:
 
     def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """As a JSON value and arrays. It must have no masks."""
-        files, arrays = {}, {}
+        files, arrays = {}, dict[str, np.ndarray]()
         for name, split in self.splits.items():
             assert isinstance(split, BoxSplit)
             files[name] = [

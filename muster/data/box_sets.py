@@ -57,7 +57,7 @@ def read(
 ) -> tuple[Index, str]:
     """The index, and a few words about the data set."""
     with in_bulk():
-        parts = layout.parts(path, annotations, media, stands_alone=_stands_alone)
+        parts = layout.parts(path, annotations, media, root_of=_root_of)
         entry = _entry(parts, formats, trained)
         if stored := entry.load():
             log.debug("The index is from the cache.")
@@ -77,9 +77,14 @@ def read(
     return index, f"{layout.name_of(parts)} ({' and '.join(dict.fromkeys(names))})"
 
 
-def _stands_alone(tree: Tree, file: Path) -> bool:
-    in_annotations = file.parent.name.lower() == "annotations"
-    return tfrecords.is_named_so(file) or (bool(tree.images) and not in_annotations)
+def _root_of(tree: Tree, file: Path) -> Path:
+    if tfrecords.is_named_so(file) or not file.suffix:
+        return tree.root
+    if stated := yolo.stated_root(tree, file):
+        return stated
+    return (
+        tree.root if tree.images and tree.root.name.lower() != "annotations" else tree.root.parent
+    )
 
 
 def _entry(
@@ -90,6 +95,7 @@ def _entry(
     if all(FORMATS.get(name) is reader for name, reader in formats.items()):
         lists = {id(own): own for part in parts for own in (part.tree.files, part.tree.media)}
         above = [file for part in parts for file in class_lists.above(part.tree)]
+        above += [part.file for part in parts if part.file]
         state = cache.signature(file for own in (*lists.values(), above) for file in own)
     places = [(p.place.absolute(), p.place, p.tree.media_root, p.tree.split) for p in parts]
     classes = trained and (trained.classes, trained.class_ids)

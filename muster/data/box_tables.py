@@ -10,8 +10,8 @@ from muster.contracts import DataError, Problem
 from muster.data import label_tables, tables
 from muster.data.boxes import MISSING, Annotated, Box, Reading
 from muster.data.splits import or_train
-from muster.data.text import class_name, flag, number, sample, stated_size
-from muster.data.tree import Tree
+from muster.data.text import class_name, flag, has_decimal_comma, number, sample, stated_size
+from muster.data.tree import Tree, those_like
 
 _NAMES = {
     "filename": label_tables.FILE[:-2],
@@ -34,7 +34,7 @@ _EDGE = re.compile(r"\b[xy][\W_]?(min|max|1|2)\b", re.IGNORECASE)
 def find(tree: Tree) -> list[Path]:
     """The annotation files, if the folder is in this format."""
     files = tree.with_suffix(".csv", ".tsv")
-    return [file for file in files if len(_EDGE.findall(sample(file)[:4096])) >= 2]
+    return those_like([f for f in files if len(_EDGE.findall(sample(f)[:4096])) >= 2], files)
 
 
 def read(tree: Tree, files: list[Path]) -> Reading:
@@ -43,13 +43,15 @@ def read(tree: Tree, files: list[Path]) -> Reading:
     for usual, path in tree.one_per_split(files).items():
         items: dict[tuple[str, object], Annotated] = {}
         missing: dict[str, Problem] = {}
-        for line, row in _rows(path):
+        rows = _rows(path)
+        commas = any(has_decimal_comma(row[edge]) for _, row in rows for edge in _EDGES)
+        for line, row in rows:
             source = f"{tree.name(path)}, line {line}"
             try:
                 split = or_train(label_tables.split_in(row["split"])) if "split" in row else usual
                 if not row["filename"]:
                     raise ValueError("it names no file")
-                box = _box(row)
+                box = _box(row, commas)
             except ValueError as error:
                 raise DataError(f"{path}, line {line}: {error}.") from None
             own = reading.splits.setdefault(split, [])
@@ -96,14 +98,14 @@ def _columns(header: Sequence[str]) -> dict[str, int]:
     return {name: place for name, place in found.items() if place is not None}
 
 
-def _box(row: Mapping[str, str]) -> Box | None:
+def _box(row: Mapping[str, str], decimal_comma: bool) -> Box | None:
     """A row with only a file's name stands for an image without objects."""
     if not any(row[name] for name in _NEEDED[1:]):
         return None
     edges = []
     for name in _EDGES:
         try:
-            edges.append(number(row[name]))
+            edges.append(number(row[name], decimal_comma=decimal_comma))
         except ValueError as error:
             raise ValueError(f"in {name}, {error}") from None
     top, left, bottom, right = edges

@@ -14,7 +14,7 @@ from muster.contracts import DataError, Problem
 from muster.data.boxes import MISSING, Annotated, Box, Reading
 from muster.data.documents import load_json
 from muster.data.text import class_name, flag, number, sample, shown, stated_size
-from muster.data.tree import Tree
+from muster.data.tree import Tree, those_like
 
 _OTHER_TASKS = re.compile(r"(captions|person_keypoints|panoptic|stuff|image_info)_")
 _SIGNS = ("images", "annotations", "categories", "file_name")
@@ -51,7 +51,7 @@ class _WithoutMasks(TypedDict, total=False):
 def find(tree: Tree) -> list[Path]:
     """The annotation files, if the folder is in this format."""
     files = [path for path in tree.with_suffix(".json") if not _OTHER_TASKS.match(path.name)]
-    return [path for path in files if path.name.startswith("instances") or _is_coco(path)]
+    return those_like([path for path in files if _is_coco(path)], files)
 
 
 def read(
@@ -71,6 +71,8 @@ def read(
 
 
 def _is_coco(path: Path) -> bool:
+    if path.name.startswith("instances") or path.name.endswith(".coco.json"):
+        return True
     text = sample(path)
     return sum(f'"{key}"' in text for key in _SIGNS) >= 2
 

@@ -12,16 +12,16 @@ from muster.data.boxes import MISSING, Annotated, Box, Reading
 from muster.data.documents import load_xml
 from muster.data.splits import or_train, split_named
 from muster.data.text import class_name, number, sample, shown, stated_size
-from muster.data.tree import Tree
+from muster.data.tree import Tree, those_like
 
-_ROOT = re.compile(r"<annotations[\s>].*<(image|track)\s", re.DOTALL | re.IGNORECASE)
+_ROOT = re.compile(r"<annotations[\s>]", re.IGNORECASE)
 _WITHOUT_BOX = ("tag", "points", "polyline", "skeleton", "cuboid")
 
 
 def find(tree: Tree) -> list[Path]:
     """The annotation files, if the folder is in this format."""
-    files = (file for file in tree.with_suffix(".xml") if not tree.has_image(file.stem))
-    return [file for file in files if _ROOT.search(sample(file))]
+    files = [file for file in tree.with_suffix(".xml") if not tree.has_image(file.stem)]
+    return those_like([file for file in files if _ROOT.search(sample(file))], files)
 
 
 def read(tree: Tree, files: list[Path]) -> Reading:
@@ -30,6 +30,8 @@ def read(tree: Tree, files: list[Path]) -> Reading:
     for usual, paths in tree.by_split(files, own_names=True).items():
         for path in paths:
             root = load_xml(path)
+            if root.tag != "annotations":
+                raise DataError(f"{path} is not CVAT's XML: it begins with <{root.tag}>.")
             if root.find("track") is not None:
                 raise DataError(f"{path} holds tracks. Export it as 'CVAT for images'.")
             declared = [e.text or "" for e in root.iterfind("meta//labels/label/name")]

@@ -133,7 +133,9 @@ class Classes:
 
     def __init__(self, tree: Tree, ids_key: str, text_keys: Sequence[str]) -> None:
         self._ids_key, self._text_keys = ids_key, text_keys
-        self._mapped, self._map = class_lists.for_records(tree) or ({}, None)
+        found = class_lists.for_records(tree)
+        self._mapped = found[0] if found else {}
+        self._map = found[1] if found else None
         self.names = {key: names[0] for key, names in self._mapped.items()}
 
     def learn(self, records: Iterable[Record]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -200,7 +201,9 @@ def warn_of_lookalikes(names: Iterable[str]) -> None:
     """Class names that differ only by case or spaces are most likely a slip."""
     alike = defaultdict(list)
     for name in names:
-        alike["".join(name.casefold().split())].append(name)
+        alike["".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")].append(
+            name
+        )
     for group in alike.values():
         if len(group) > 1:
             log.warning(

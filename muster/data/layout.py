@@ -51,7 +51,7 @@ def parts(
     media: Places,
     *,
     media_key: str = "images",
-    stands_alone: Callable[[Tree, Path], bool] = lambda tree, file: True,
+    root_of: Callable[[Tree, Path], Path] = lambda tree, file: tree.root,
 ) -> list[Part]:
     """`path` stands in for whichever of the annotations and the images is not named.
 
@@ -60,8 +60,7 @@ def parts(
         annotations: The same.
         media: The setting for the images or videos.
         media_key: Its name.
-        stands_alone: Whether the folder of an annotation file has all that the file needs.
-            Otherwise the folder above it is read.
+        root_of: The folder that has all that an annotation file needs, given the file's own.
     """
     if path and annotations and media:
         raise ConfigError(
@@ -87,8 +86,8 @@ def parts(
             tree = walk(place, folder)
         else:
             tree = walk(place.parent, folder, deep=folder is None)
-            if folder is None and not stands_alone(tree, place):
-                tree = walk(place.parent.parent)
+            if folder is None and (root := root_of(tree, place)) != tree.root:
+                tree = walk(root)
         setting = f"data.{key}.{split}" if None not in labels else f"data.{key}"
         found.append(Part(f"{setting}={place}", place, tree.of_split(split)))
     return found

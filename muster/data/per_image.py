@@ -14,7 +14,7 @@ from muster.data import text
 from muster.data.boxes import MISSING, Annotated, Reading
 from muster.data.embedded import Source
 from muster.data.splits import split_named
-from muster.data.tree import Tree, fold, parts_of, shared
+from muster.data.tree import AmbiguousError, Tree, fold, parts_of, shared
 
 Parse = Callable[[Path, str], Annotated | Problem]
 """Reads one annotation file of a split. It raises DataError, naming the file, if it cannot."""
@@ -50,11 +50,9 @@ def attempt(tree: Tree, path: Path, split: str, parse: Parse) -> Annotated | Pro
     """A file that cannot be parsed costs its whole image, since half its objects would mislead."""
     try:
         return parse(path, split)
-    except LimitError:
+    except (LimitError, AmbiguousError):
         raise
     except DataError as error:
-        if not str(error).startswith((f"{path}", "Cannot read")) or "data.images" in str(error):
-            raise
         detail = str(error).removeprefix(str(path)).lstrip(",: ").rstrip(".")
         return Problem("unreadable annotations, image left out", tree.name(path), detail)
 

@@ -26,8 +26,13 @@ _BOMS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _WESTERN = re.compile("[À-ÖØ-öø-ÿŒœ€°µ\u2019\u2013\u2014\u00a0]{1,2}")
-_DECIMAL_COMMA = re.compile(r"[-+]?(\d+,(\d{1,2}|\d{4,}|\d+[eE][-+]?\d+)|(0|\d{4,}),\d{3})")
-_THOUSANDS = re.compile(r"[-+]?\d{1,3},\d{3}")
+_PLAIN = re.compile(r"-?[0-9]+(\.[0-9]*)?")
+_DECIMAL_COMMA = re.compile(
+    r"[-+]?(\d+,(\d{1,2}|\d{4,}|\d+[eE][-+]?\d+)|(0|\d{4,}|\d{1,3}(\.\d{3})+),\d+)"
+)
+_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+\.\d+")
+_GROUP_SPACE = re.compile(r"(?<=\d)[\u00a0\u202f](?=\d{3})")
 _INVISIBLE = "\ufeff\u200b"
 _SAMPLE = 2**18
 
@@ -70,7 +75,7 @@ def sample(path: Path) -> str:
             content += file.read(_SAMPLE)
     except OSError:
         return ""
-    return content.replace(b"\0", b"").decode("ascii", "ignore")
+    return content.replace(b"\0", b"").replace(b"\r", b"\n").decode("ascii", "ignore")
 
 
 def stated_encoding(content: bytes) -> str | None:
@@ -128,26 +133,39 @@ def _legacy(content: bytes, path: Path, line: int) -> str:
     return text
 
 
-def number(value: Any) -> float:
-    """A finite number, also one written as text. Raises ValueError otherwise."""
+def number(value: Any, *, decimal_comma: bool = False) -> float:
+    """A finite number, also one written as text. Raises ValueError otherwise.
+
+    `decimal_comma` says that the other numbers of the file have one.
+    """
     text = value
-    if isinstance(value, str):
-        text = value.strip().replace("\u2212", "-")
-        if "," in text and _DECIMAL_COMMA.fullmatch(text):
-            text = text.replace(",", ".")
-        elif "," in text and _THOUSANDS.fullmatch(text):
-            raise ValueError(
-                f"{value!r} could be {text.replace(',', '.')} or {text.replace(',', '')}. "
-                "Write it in one of those ways"
-            )
-        elif "_" in text:
-            text = None
+    if isinstance(value, str) and (decimal_comma or not _PLAIN.fullmatch(value)):
+        text = _with_a_point(value, decimal_comma)
     try:
         if not isinstance(value, bool) and math.isfinite(result := float(text)):
             return result
     except (TypeError, ValueError, OverflowError):
         pass
     raise ValueError(f"{shown(value)} is not a number")
+
+
+def has_decimal_comma(value: str) -> bool:
+    """Whether it is a number that can be read in no other way."""
+    return "," in value and bool(_DECIMAL_COMMA.fullmatch(value))
+
+
+def _with_a_point(value: str, decimal_comma: bool) -> str:
+    text = unicodedata.normalize("NFKC", _GROUP_SPACE.sub("", value)).strip().replace("\u2212", "-")
+    if either := _EITHER.fullmatch(text):
+        if either[1] == ("." if decimal_comma else ","):
+            raise ValueError(
+                f"{value!r} could be {text.replace(',', '.')} or {text.replace(either[1], '')}. "
+                "Write it as the other numbers are, and without a mark for thousands"
+            )
+        return text.replace(",", ".")
+    if has_decimal_comma(text):
+        return text.replace(".", "").replace(",", ".")
+    return text.replace(",", "") if _GROUPED.fullmatch(text) else text.replace("_", "?")
 
 
 def stated_size(height: Any, width: Any) -> tuple[float, float] | None:

@@ -1,4 +1,4 @@
-"""One walk over a data folder, and the search for the image that an annotation means."""
+"""A data folder's files, and the search for the image that an annotation means."""
 
 from __future__ import annotations
 
@@ -7,30 +7,27 @@ import filecmp
 import os
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
-from operator import attrgetter
 from pathlib import Path
 
 from muster.contracts import DataError
 from muster.data import images
-from muster.data.splits import or_train, split_named
+from muster.data.splits import SPLIT_WORDS, or_train, split_named
 from muster.data.text import class_name, flag, number, read_text
+from muster.data.walk import files_below
 
-__all__ = ["SHEET", "Tree", "class_name", "flag", "fold", "number", "parts_of", "read_text"]
+__all__ = ["Tree", "class_name", "flag", "fold", "number", "parts_of", "read_text"]
 
-SHEET = "muster-inspect"
-"""How the names of contact sheets begin. They are no part of any data set."""
-
-_STRAYS = frozenset(["__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__", "lost+found"])
-_STRAY_STARTS = (".", "~$", SHEET)
-# Links that lead to one folder by ever more ways would make the walk endless.
-_MOST_VISITS = 64
 _FEW = 8
 _MAP_FOLDER = re.compile(
     r"(?!.*(image|img))(panoptic.*|stuff.*|segmentation(class|object).*|masks?)", re.IGNORECASE
 )
+
+
+class AmbiguousError(DataError):
+    """The files can be read in two ways. No example is to blame, so none is skipped for it."""
 
 
 class Tree:
@@ -44,8 +41,8 @@ class Tree:
 
     def __init__(self, root: Path, media: Path | None = None, *, deep: bool = True) -> None:
         self.root, self.media_root = root, media or root
-        self.files = _Walk(deep).of(root)
-        self.media = _Walk(True).of(media) if media else self.files
+        self.files = files_below(root, deep)
+        self.media = files_below(media, True) if media else self.files
         self.split: str | None = None
         self._prefix = os.path.join(root, "")
         self._holders: dict[str, dict[str, list[Path]]] = {}
@@ -103,7 +100,7 @@ class Tree:
                 f"{self.name(named[None][0])} could be for training or be held out. Put train, val "
                 "or test in the name, or name each split's files with data.annotations."
             )
-        splits = defaultdict(list)
+        splits: dict[str, list[Path]] = defaultdict(list)
         for name, own in named.items():
             splits[or_train(name)] += own
         return {name: splits[name] for name in ("train", "validation", "test") if name in splits}
@@ -142,6 +139,7 @@ class Tree:
             found = self._likely(stem, parts[:-1], near)
         if suffix != ".png":  # Then a label map of the same name is never the image.
             found = [path for path in found if not self._is_map(path) or path.parent == near.parent]
+        found = [path for path in found if not self._is_namesake(path, parts, near)]
         if len(found) < 2:
             return found[0] if found else None
 
@@ -161,11 +159,22 @@ class Tree:
         best, *others = sorted(found, key=fit, reverse=True)
         for second in others:
             if fit(best) == fit(second) and not _same(best, second):
-                raise DataError(
+                raise AmbiguousError(
                     f"{near}: the image {written!r} could be {self.name(best)} or "
                     f"{self.name(second)}. Remove one, or name the folder with data.images."
                 )
         return best
+
+    def _is_namesake(self, path: Path, written: Sequence[str], near: Path) -> bool:
+        """Whether it lies in another split's or another named folder, so the one meant is gone."""
+        if (own := self.split_of(near)) and self.split_of(path) not in (own, None):
+            return True
+        named = len(written) > 1 and written[-2] in self._folders
+        return named and written[-2] not in parts_of(str(path))
+
+    @cached_property
+    def _folders(self) -> set[str]:
+        return {fold(path.parent.name) for path in self.images}
 
     def _is_map(self, path: Path) -> bool:
         if not str(path).lower().endswith(".png"):
@@ -182,17 +191,27 @@ class Tree:
     def _likely(self, stem: str, folders: Sequence[str], near: Path) -> list[Path]:
         """A few of the images with one name, since frame_001 may be in thousands of folders."""
         if stem not in self._holders:
-            holders = self._holders[stem] = defaultdict(list)
+            self._holders[stem] = defaultdict(list)
             for path in self._by_stem[stem]:
                 own = parts_of(str(path.parent))
                 endings = ("/".join(own[start:]) for start in range(len(own)))
                 for key in (*endings, *map(str, path.parents)):
-                    holders[key].append(path)
+                    self._holders[stem][key].append(path)
         holders = self._holders[stem]
         endings = ("/".join(folders[start:]) for start in range(len(folders)))
         found = next(filter(None, map(holders.get, endings)), None)
         found = found or next(filter(None, map(holders.get, map(str, near.parents))), None)
         return found or self._by_stem[stem]
+
+
+def those_like(found: Sequence[Path], files: Sequence[Path]) -> list[Path]:
+    """Also the files whose names differ only by a split's, so that a damaged one is not missed."""
+
+    def pattern(path: Path) -> str:
+        return re.sub("[a-z]+", lambda w: "*" if w[0] in SPLIT_WORDS else w[0], path.name.lower())
+
+    patterns = set(map(pattern, found))
+    return [path for path in files if pattern(path) in patterns] if found else []
 
 
 def parts_of(written: str) -> list[str]:
@@ -215,36 +234,3 @@ def _same(first: Path, second: Path) -> bool:
         return filecmp.cmp(first, second, shallow=False)
     except OSError:
         return False
-
-
-class _Walk:
-    def __init__(self, deep: bool) -> None:
-        self._deep, self._visits = deep, Counter[str]()
-
-    def of(self, root: Path) -> list[Path]:
-        """In the order of their paths."""
-        return list(self._below(root, (os.path.realpath(root),)))
-
-    def _below(self, folder: Path, above: tuple[str, ...]) -> Iterator[Path]:
-        try:
-            children = sorted(os.scandir(folder), key=attrgetter("name"))
-        except OSError as error:
-            raise DataError(f"Cannot list {folder}: {error.strerror}.") from None
-        names = {child.name for child in children}
-        if len(above) > 1 and names >= {"config.yaml", "data.json"}:
-            return
-        for child in children:
-            if child.name.startswith(_STRAY_STARTS) or child.name in _STRAYS:
-                continue
-            if child.is_symlink() and not os.path.exists(child.path):
-                yield folder / child.name  # Whoever reads it reports it.
-            elif child.is_file():
-                yield folder / child.name
-            elif child.is_dir() and self._deep:
-                real = os.path.realpath(child.path)
-                if real in above or Path(above[0]).is_relative_to(real):
-                    continue  # A link leads back up.
-                self._visits[real] += 1
-                if self._visits[real] > _MOST_VISITS:
-                    raise DataError(f"Links lead to {real} in over {_MOST_VISITS} ways.")
-                yield from self._below(folder / child.name, (*above, real))

@@ -80,7 +80,8 @@ class StoredVideo:
     ) -> None:
         self.reader, self._side = reader, side
         self._kept: list[np.ndarray] = []
-        self.sha256, self._length, self.declared, self._bytes = known or (reader.sha256(), 0, 0, 0)
+        self.sha256 = str(known[0]) if known else reader.sha256()
+        self._length, self.declared, self._bytes = map(int, known[1:] if known else (0, 0, 0))
         if self._bytes > budget.left:
             return
         try:
@@ -105,7 +106,7 @@ class StoredVideo:
         return 0 < len(self._kept) == len(self)
 
     def __len__(self) -> int:
-        return int(self._length)
+        return self._length
 
     def __getitem__(self, numbers: list[int]) -> np.ndarray:
         frames = self._kept or self._decode(set(numbers))

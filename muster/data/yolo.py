@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from muster.contracts import DataError, Problem, limits
-from muster.data import class_lists, per_image, text
+from muster.data import class_lists, per_image, text, yolo_splits
 from muster.data.boxes import MISSING, Annotated, Box, Reading
-from muster.data.splits import SPLIT_WORDS
-from muster.data.tree import Tree, parts_of
+from muster.data.tree import Tree
 
 _LINE = re.compile(r"^[ \t]*\d[\d.eE+]*([ \t,;]+[-+]?[\d.][\d.eE+-]*){4}", re.MULTILINE)
 _LARGEST_FRACTION = 1.5
@@ -23,18 +21,18 @@ log = logging.getLogger("muster")
 
 def find(tree: Tree) -> list[Path]:
     """The label files, if the folder is in this format, or the one file that describes it."""
-    if len(tree.files) == 1 and _describes(tree.files[0]):
+    if len(tree.files) == 1 and yolo_splits.describes(tree.files[0]):
         return tree.files
     return _label_files(tree)
 
 
 def read(tree: Tree, files: list[Path]) -> Reading:
     """Splits come from the YAML file, from lists of images, or from the names of folders."""
-    chosen = files[0] if _describes(files[0]) else None
+    chosen = files[0] if yolo_splits.describes(files[0]) else None
     if chosen and not (files := _label_files(tree)):
-        raise DataError(f"{chosen}: found no label files in {tree.root}.")
-    described = _description(tree, chosen)
-    settings = _settings(described) if described else {}
+        raise DataError(f"{chosen}: found no label files in {tree.root}. Mend its `path`.")
+    described = yolo_splits.description(tree, chosen)
+    settings = yolo_splits.settings_of(described) if described else {}
     listed = class_lists.for_yolo(tree, chosen)
     reading = Reading()
     if listed:
@@ -60,7 +58,9 @@ def read(tree: Tree, files: list[Path]) -> Reading:
                 raise DataError(f"{path}, line {number}: {error}.") from None
         return Annotated(tree.name(path), paired[path] or path, boxes, relative=True)
 
-    for split, members in _splits(tree, described, settings, labels, reading.problems).items():
+    for split, members in yolo_splits.of(
+        tree, described, settings, labels, reading.problems
+    ).items():
         if members and not any(image in labels for image in members):
             if split != "test":
                 raise DataError(
@@ -82,6 +82,16 @@ def read(tree: Tree, files: list[Path]) -> Reading:
     return reading
 
 
+def stated_root(tree: Tree, file: Path) -> Path | None:
+    """The folder that a YAML file's `path` names, unless the file lies in a copy of it."""
+    written = class_lists.yaml_settings(file).get("path") if class_lists.is_yaml(file) else None
+    if not (written and isinstance(written, str)):
+        return None
+    root = Path(os.path.normpath(file.parent / os.path.expanduser(written.replace("\\", "/"))))
+    inside = root.is_relative_to(tree.root)
+    return root if os.path.isdir(root) and (inside or not _label_files(tree)) else None
+
+
 def _label_files(tree: Tree) -> list[Path]:
     """Text files that are named after images, and those beside them that look like labels."""
     files = [path for path in tree.with_suffix(".txt") if not class_lists.is_list(path)]
@@ -89,135 +99,6 @@ def _label_files(tree: Tree) -> list[Path]:
     if not any(_LINE.search(text.sample(path)) for path in named or files):
         return []
     return [path for path in files if path in named or _LINE.match(text.sample(path))]
-
-
-def _describes(path: Path) -> bool:
-    """Ultralytics has a YAML file for that, and Darknet `obj.data`."""
-    if path.suffix.lower() == ".data":
-        return bool(re.search(r"^\s*train\s*=", text.sample(path), re.MULTILINE))
-    return class_lists.is_yaml(path)
-
-
-def _settings(path: Path) -> dict[str, Any]:
-    if path.suffix.lower() != ".data":
-        return class_lists.yaml_settings(path)
-    pairs = (line.partition("=") for _, line in text.lines(path))
-    return {key.strip().lower(): value.strip() for key, _, value in pairs}
-
-
-def _places(settings: Mapping[str, Any]) -> dict[str, Any]:
-    given = {SPLIT_WORDS[key]: value for key, value in settings.items() if key in SPLIT_WORDS}
-    return {split: value for split, value in given.items() if value not in ("", "null", "~", [])}
-
-
-def _description(tree: Tree, chosen: Path | None) -> Path | None:
-    found = [chosen] if chosen else list(filter(_describes, tree.with_suffix(".yaml", ".yml")))
-    found = found or list(filter(_describes, tree.with_suffix(".data")))
-    found = sorted(found, key=lambda path: not _places(_settings(path)))
-    for other in found[1:]:
-        if _places(_settings(other)) not in ({}, _places(_settings(found[0]))):
-            raise DataError(
-                f"{tree.name(found[0])} and {tree.name(other)} in {tree.root} give different "
-                "splits. Point data.path at one of them."
-            )
-    return found[0] if found else None
-
-
-def _splits(
-    tree: Tree,
-    described: Path | None,
-    settings: Mapping[str, Any],
-    labels: Mapping[Any, Path],
-    problems: list[Problem],
-) -> dict[str, list[Path]]:
-    """The images of each split."""
-    folders = {image.parent for image in labels}
-    among = [image for image in tree.images if image.parent in folders]
-    if described and (places := _places(settings)) and tree.media is tree.files:
-        splits = {
-            split: members
-            for split, given in places.items()
-            if (members := _members(tree, described, split, given, problems))
-        }
-        used = {image for members in splits.values() for image in members}
-        kind = "file in no split, left out"
-        problems += [
-            Problem(kind, tree.name(path), f"not in {described.name}", bad=False)
-            for image, path in labels.items()
-            if image not in used
-        ]
-        return splits
-    if splits := per_image.listed(tree, per_image.lists_in(tree), among, problems, MISSING):
-        return splits
-    # Either of an image and its label file may lie in a split's folder.
-    image_of = {labels.get(i, i) if tree.split_of(labels.get(i, i)) else i: i for i in among}
-    bare = [image for image in among if image not in labels and not tree.split_of(image)]
-    if not tree.split and any(
-        map(tree.split_of, image_of)
-    ):  # Nothing says which split these belong to.
-        for image in bare:
-            del image_of[image]
-        kind = "image in no split and without a label file, left out"
-        problems += [Problem(kind, tree.name(image), "no labels", bad=False) for image in bare]
-    return {split: [image_of[key] for key in own] for split, own in tree.by_split(image_of).items()}
-
-
-def _members(
-    tree: Tree, described: Path, split: str, given: Any, problems: list[Problem]
-) -> list[Path]:
-    members: dict[Path, None] = {}
-    for written in given if isinstance(given, list) else [given]:
-        place = _located(tree, described, str(written))
-        if place is None and split == "train":
-            raise DataError(
-                f"{described}: train is {text.shown(written)}, and nothing in {tree.root} has that "
-                "name. Mend it, or name the folders with data.images and data.annotations."
-            )
-        if place is None:
-            kind = "split that is not there, left out"
-            problems.append(Problem(kind, tree.name(described), str(written), bad=split != "test"))
-        elif place.is_dir():
-            inside = f"{place}/"
-            members |= {image: None for image in tree.images if str(image).startswith(inside)}
-        else:
-            own: list[Problem] = []
-            found = per_image.listed(tree, [(split, place)], tree.images, own, MISSING)
-            if not found and text.lines(place):
-                raise DataError(f"{place}: none of the images in this list is in {tree.root}.")
-            members |= dict.fromkeys(image for images in found.values() for image in images)
-            problems += [problem for problem in own if problem.bad]
-    return list(members)
-
-
-def _located(tree: Tree, described: Path, written: str) -> Path | None:
-    """A folder or a list, by the longest ending of its path. The rest may be another machine's."""
-    wanted = parts_of(written)
-    if not wanted:
-        return described.parent
-    folders = {
-        folder for own in {image.parent for image in tree.images} for folder in (own, *own.parents)
-    }
-    by_ending = defaultdict(list)
-    for place in sorted([*folders, *tree.with_suffix(".txt")]):
-        if place.is_relative_to(tree.root):
-            own = parts_of(str(place))
-            for length in range(1, len(wanted) + 1):
-                if own[-length:] == wanted[-length:]:
-                    by_ending[length].append(place)
-    if not by_ending:
-        return None
-    # In `../valid/images`, the word `images` alone is no match.
-    if any(part in SPLIT_WORDS for part in wanted[: -max(by_ending)]) and not any(
-        part.partition(".")[0] in SPLIT_WORDS for part in wanted[-max(by_ending) :]
-    ):
-        return None
-    first, *others = sorted(by_ending[max(by_ending)], key=lambda place: len(place.parts))
-    if others and len(others[0].parts) == len(first.parts):
-        raise DataError(
-            f"{described}: {text.shown(written)} could be {tree.name(first)} or "
-            f"{tree.name(others[0])}."
-        )
-    return first
 
 
 def _box(line: str, listed: tuple[Mapping[int, str], Path] | None, with_joints: bool) -> Box:

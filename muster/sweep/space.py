@@ -118,8 +118,8 @@ class Space:
                 )
         if self._size() > TRIALS.value:
             raise ConfigError(
-                f"The grid has {self._size():,} trials. {TRIALS.advice} To try "
-                "a part of it, add search=random or search=tpe."
+                f"The grid has {self._size():,} trials, and the limit is {TRIALS.value:,} "
+                f"({TRIALS.variable}). To try a part of it, add search=random or search=tpe."
             )
         return list(self._product())
 

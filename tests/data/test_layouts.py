@@ -1,6 +1,7 @@
 """Folders as people keep them."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -91,7 +92,39 @@ def test_the_same_file_names_in_many_folders_and_one_image_gone(kind):
     Path("two/val/x.png").unlink()
     data = read("two")
     assert content(data) == {"train": splits["train"], "validation": SET["val"]}
-    assert "train/x.png belongs to train/x." in faults(data)
+    assert re.search(r"val/x.* \(missing image", faults(data))
+
+
+@pytest.mark.parametrize("kind", ["coco", "box_csv", "cvat"])
+def test_a_missing_image_is_not_replaced_by_its_namesake(kind):
+    splits = {"train": {"x": SET["train"]["a"]}, "val": {"x": SET["train"]["b"], **SET["val"]}}
+    write(kind, splits)
+    Path("set/val/x.png").unlink()
+    assert content(read()) == {"train": splits["train"], "validation": SET["val"]}
+    write(kind, {"": {"x": SET["train"]["b"], "y": SET["train"]["b"]}}, "days/monday", "days")
+    (file,) = Path("days").glob("*.*")
+    file.write_text(file.read_text().replace("x.png", "monday/x.png"))
+    write_image("days/friday/x.png")
+    Path("days/monday/x.png").unlink()
+    data = read("days")
+    assert (list(content(data)["train"]), "missing image" in faults(data)) == (["y"], True)
+
+
+@pytest.mark.parametrize("kind", ["coco", "box_csv", "cvat"])
+def test_a_splits_emptied_file_is_not_overlooked(kind):
+    write(kind)
+    (file,) = Path("set/val").glob("*annotations*")
+    file.write_text("")
+    with pytest.raises(muster.DataError, match=f"val/{file.name}, line 1"):
+        read()
+
+
+def test_a_yolo_yaml_kept_apart_from_its_data():
+    write("yolo", images="sets/pets/images/{split}", labels="sets/pets/labels/{split}")
+    write("yolo", {"train": SET["val"]}, "sets/images/{split}", "sets/labels/{split}")
+    settings = "path: ../sets/pets\ntrain: images/train\nval: images/val\nnames: [cat, dog]"
+    data = read(put("project/pets.yaml", settings))
+    assert (content(data), data.problems) == (EXPECTED, [])
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def hostile_files():
     yield ["data.path=more"], "a.png: .*MAX_PIXELS", "classification"
     yield case("json", "coco", json_file, f"{start}{DEEP}}}"), "coco.json: .*MAX_NESTING"
     yield case("xml", "voc", "train/a.xml", "<annotation>" * 10**6), "a.xml: .*MAX_NESTING"
-    yield case("yaml", "yolo", "data.yaml", f"names: {DEEP}"), "data.yaml, line 1: .*MAX_NESTING"
+    yield case("yaml", "yolo", "data.yaml", f"names: {DEEP}"), "data.yaml.*MAX_NESTING"
     yield case("alias", "yolo", "data.yaml", LAUGHS + "names: *a20"), "line 5: .*MAX_ALIASED"
     yield case("loop", "yolo", "data.yaml", "names: &a [*a]"), r"\*a contains itself"
     entities = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(12))
@@ -110,11 +110,11 @@ def hostile_files():
     put("mine/experiment/laughs.yaml", f"# @package _global_\n{LAUGHS}")
     put("mine/experiment/deep.yaml", f"# @package _global_\nseed: {DEEP}")
     yield ["-cd", "mine", "experiment=laughs"], "laughs.yaml, line 6: .*MAX_ALIASED"
-    yield ["-cd", "mine", "experiment=deep"], "deep.yaml, line 2: .*MAX_NESTING"
+    yield ["-cd", "mine", "experiment=deep"], "deep.yaml.*MAX_NESTING"
     for name, text, limit in (("laughs", LAUGHS, "ALIASED"), ("deep", f"a: {DEEP}", "NESTING")):
         put(f"{name}/config.yaml", text)
         put(f"{name}/environment.json", '{"format": 1, "resumes": [], "plugins": []}')
-        yield ["resume", name], f"config.yaml, line .*MAX_{limit}"
+        yield ["resume", name], f"config.yaml.*MAX_{limit}"
     yield ["-m", "seed=range(1000000000)"], "MAX_TRIALS"
     yield ["-m", "seed=range(9000)", "trainer.steps=range(1,9000)"], "80,991,000 .*MAX_TRIALS"
     yield ["search=random", "search.trials=1e9", "seed=1,2"], "search.trials=.*MAX_TRIALS"
@@ -150,6 +150,7 @@ def test_each_limit_refuses_under_a_cap_on_memory_and_time():
         ("OBJECTS", "voc", 2),
         ("NESTING", "voc", 4),
         ("NESTING", "coco", 4),
+        ("NESTING", "yolo", 2),
         ("ANNOTATION_MB", "box_csv", 2),
         ("ALIASED", "yolo", 3),
     ],

@@ -1,5 +1,6 @@
 """One data set in every format, and the TFRecords that Model Garden's own code writes."""
 
+import base64
 import hashlib
 import json
 from pathlib import Path
@@ -105,18 +106,22 @@ def test_bccd_through_model_gardens_converter_is_the_same_and_trains(bccd):
 
 @pytest.mark.slow
 def test_model_gardens_classification_and_video_records_train():
+    from official.vision.data.tf_example_builder import TfExampleBuilder
     from official.vision.dataloaders import tfexample_utils as garden
 
-    def labelled(example, features, key, label):
-        features.feature[key].int64_list.value[:] = [label]
+    def still(label):
+        builder = TfExampleBuilder().add_encoded_image_feature(png(label), "PNG", 20, 24, 3)
+        return builder.add_ints_feature(garden.CLASSIFICATION_LABEL_KEY, label).example
+
+    def clip(label):
+        example = tf.train.SequenceExample()
+        garden.put_int64_to_context(example, label)
+        garden.put_bytes_list_to_feature(example, png(label), repeat_num=5)
         return example
 
     for split in ("train", "valid"):
-        stills = [
-            garden.create_classification_example(24, 32, "JPEG", False, False) for _ in "1234"
-        ]
-        stills = [labelled(e, e.features, "image/class/label", n % 2) for n, e in enumerate(stills)]
-        clips = [garden.make_video_test_example((24, 32, 3), label=7 * (n % 2)) for n in range(4)]
+        stills = [still(n % 2) for n in range(4)]
+        clips = [clip(7 * (n % 2)) for n in range(4)]
         for folder, examples in (("stills", stills), ("clips", clips)):
             Path(folder).mkdir(exist_ok=True)
             garden.dump_to_tfrecord(f"{folder}/{split}-00000-of-00001", examples)
@@ -234,8 +239,6 @@ def test_video_records_give_their_frames_in_order_and_may_have_several_labels(ca
 
 
 def test_labelme_shapes_groups_and_an_image_inside_the_file():
-    import base64
-
     def shape(label, kind, points, group=None):
         return {"label": label, "shape_type": kind, "points": points, "group_id": group}
 

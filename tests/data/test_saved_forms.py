@@ -49,6 +49,10 @@ SAVED = {
 def test_encodings_and_line_ends(kind):
     splits = renamed(cat="bête noire", dog="Größe 2")
     write(kind, splits, "clean/{split}")
+    if kind == "yolo":
+        Path("clean/val/classes.txt").unlink()
+        Path("clean/train/classes.txt").unlink()
+        put("clean/data.yaml", "train: train\nval: val\nnames:\n  - Größe 2\n  - bête noire\n")
     for name, change in SAVED.items():
         resave(change, shutil.copytree("clean", name))
         data = read(name)
@@ -126,6 +130,25 @@ def test_tables_that_cannot_be_read_say_where_and_why(text, message):
         read()
 
 
+@pytest.mark.parametrize(
+    ("edges", "expected"),
+    [
+        ("4,5;6,125;1.030,25;20", (4.5, 6.125, 1030.25, 20)),
+        ("4,5;0,125;1\u00a0030,25;２０", (4.5, 0.125, 1030.25, 20)),
+        ("4.5;6.125;1,030.25;20", (4.5, 6.125, 1030.25, 20)),
+        ("4,5;6;1.030;20", None),
+    ],
+)
+def test_marks_for_thousands_are_read_only_where_they_are_certain(edges, expected):
+    write_image("set/a.png", size=(1280, 48))
+    put("set/boxes.csv", f"filename;class;xmin;ymin;xmax;ymax\na.png;x;{edges}")
+    if expected:
+        assert content(read()) == {"train": {"a": [("x", *expected)]}}
+    else:
+        with pytest.raises(muster.DataError, match=r"line 2: in xmax, .* could be 1.030 or 1030"):
+            read()
+
+
 @pytest.mark.parametrize("kind", ["coco", "labelme"])
 def test_json_with_numbers_as_strings(kind):
     write(kind)
@@ -168,6 +191,10 @@ def recipe(text):
 @pytest.mark.parametrize("name", list(SAVED)[:-1])
 def test_a_recipe_in_any_encoding(name):
     assert recipe(SAVED[name](RECIPE)) == (7, "bête", 1000)
+
+
+def test_a_recipe_may_begin_with_a_title():
+    assert recipe(f"---\n# My recipe\n\n{RECIPE}") == (7, "bête", 1000)
 
 
 @pytest.mark.parametrize(
