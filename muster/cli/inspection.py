@@ -39,6 +39,8 @@ def command(argv: list[str]) -> int:
     given = parser.read(argv)
     if given.sheet is not None and not given.sheet.lower().endswith(".png"):
         raise ConfigError(f"--sheet {given.sheet}: name a .png file.")
+    if bare := [word for word in given.overrides if "=" not in word and os.path.exists(word)]:
+        raise ConfigError(f"{bare[0]}: give it as in `muster inspect task=TASK data.path=...`.")
     config = arguments.composer(given).compose(given.overrides).config
     found, refused = {}, 0
     for name, own in member_configs(config).items():

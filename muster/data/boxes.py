@@ -154,7 +154,9 @@ def _reasons(problems: Sequence[Problem]) -> str:
 def _class_map(reading: Reading, trained: DataSpec | None) -> dict[str, int]:
     used = {box.name for items in reading.splits.values() for item in items for box in item.boxes}
     if not used:
-        raise DataError(f"The annotations hold no objects. {_reasons(reading.problems)}".strip())
+        lost = reading.problems and not any(reading.splits.values())
+        cause = "No annotated image can be read." if lost else "The annotations hold no objects."
+        raise DataError(f"{cause} {_reasons(reading.problems)}".strip())
     if trained is not None:
         if not used & set(trained.classes):
             raise DataError(

@@ -64,7 +64,8 @@ def parts(
     """
     if path and annotations and media:
         raise ConfigError(
-            f"data.path has no use beside both data.annotations and data.{media_key}. Drop one."
+            f"data.path has no use beside both data.annotations and data.{media_key}. "
+            "Leave one out, or set it to null."
         )
     key = "annotations" if annotations else "path" if path else media_key
     labels = _by_split(key, annotations or path or media)
