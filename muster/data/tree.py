@@ -139,7 +139,7 @@ class Tree:
             found = self._likely(stem, parts[:-1], near)
         if suffix != ".png":  # Then a label map of the same name is never the image.
             found = [path for path in found if not self._is_map(path) or path.parent == near.parent]
-        found = [path for path in found if not self._is_namesake(path, parts, near)]
+        found = [path for path in found if not self._is_namesake(path, parts, near, split)]
         if len(found) < 2:
             return found[0] if found else None
 
@@ -165,9 +165,11 @@ class Tree:
                 )
         return best
 
-    def _is_namesake(self, path: Path, written: Sequence[str], near: Path) -> bool:
+    def _is_namesake(
+        self, path: Path, written: Sequence[str], near: Path, split: str | None
+    ) -> bool:
         """Whether it lies in another split's or another named folder, so the one meant is gone."""
-        if (own := self.split_of(near)) and self.split_of(path) not in (own, None):
+        if split and self.split_of(near) == split and self.split_of(path) not in (split, None):
             return True
         named = len(written) > 1 and written[-2] in self._folders
         return named and written[-2] not in parts_of(str(path))

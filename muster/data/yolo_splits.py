@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -75,12 +75,15 @@ def of(
         return splits
     if splits := per_image.listed(tree, per_image.lists_in(tree), among, problems, MISSING):
         return splits
+    if not tree.split:
+        others = Counter(image.parent for image in tree.images if image.parent not in folders)
+        kind = "folder of images without label files, left out"
+        problems += [Problem(kind, tree.name(f), f"{n} images", False) for f, n in others.items()]
     # Either of an image and its label file may lie in a split's folder.
     image_of = {labels.get(i, i) if tree.split_of(labels.get(i, i)) else i: i for i in among}
     bare = [image for image in among if image not in labels and not tree.split_of(image)]
-    if not tree.split and any(
-        map(tree.split_of, image_of)
-    ):  # Nothing says which split these belong to.
+    # Where there are splits, nothing says which one these belong to.
+    if not tree.split and any(map(tree.split_of, image_of)):
         for image in bare:
             del image_of[image]
         kind = "image in no split and without a label file, left out"
@@ -132,12 +135,12 @@ def _located(tree: Tree, described: Path, written: str) -> Path | None:
                     by_ending[length].append(place)
     if not by_ending:
         return None
-    # In `../valid/images`, the word `images` alone is no match.
-    if any(part in SPLIT_WORDS for part in wanted[: -max(by_ending)]) and not any(
-        part.partition(".")[0] in SPLIT_WORDS for part in wanted[-max(by_ending) :]
-    ):
+    length = max(by_ending)
+    first, *others = sorted(by_ending[length], key=lambda place: len(place.parts))
+    # For `../valid/images`, another split's `images` is no match.
+    vague = length < len(wanted) and wanted[-length:] == ["images"]
+    if vague and (first.parent != tree.root or wanted[-2] in SPLIT_WORDS):
         return None
-    first, *others = sorted(by_ending[max(by_ending)], key=lambda place: len(place.parts))
     if others and len(others[0].parts) == len(first.parts):
         raise DataError(
             f"{described}: {text.shown(written)} could be {tree.name(first)} or "

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from box_samples import EXPECTED, WITH_FILES, WRITERS, content, faults, put, read, write
-from datasets import SET, write_image
+from datasets import SET, write_coco, write_image
 
 import muster
 from muster.config.compose import Composer
@@ -116,6 +116,26 @@ def test_a_splits_emptied_file_is_not_overlooked(kind):
     (file,) = Path("set/val").glob("*annotations*")
     file.write_text("")
     with pytest.raises(muster.DataError, match=f"val/{file.name}, line 1"):
+        read()
+
+
+def test_cocos_archives_each_unpacked_into_a_folder():
+    write_coco("set")
+    Path("set/annotations_trainval2017").mkdir()
+    Path("set/annotations").rename("set/annotations_trainval2017/annotations")
+    assert content(read()) == EXPECTED
+
+
+def test_a_yolo_split_that_is_gone_or_has_no_labels_is_said():
+    write("yolo", {"fit": SET["train"]}, "set/{split}/images", "set/{split}/labels")
+    write_image("set/later/x.png")
+    assert faults(read()) == "later: 1 images (folder of images without label files, left out)"
+    put("set/data.yaml", "train: ../fit/images\nval: ../check/images\nnames: [cat, dog]")
+    data = read()
+    assert content(data) == {"train": SET["train"]}
+    assert faults(data) == "data.yaml: ../check/images (split that is not there, left out)"
+    put("set/data.yaml", "train: ../fit/images\nval: later\nnames: [cat, dog]")
+    with pytest.raises(muster.DataError, match="no image of the validation split has a label"):
         read()
 
 
