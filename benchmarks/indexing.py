@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import io
 import json
+import multiprocessing
 import os
 import resource
 import subprocess
@@ -55,7 +56,13 @@ def write_yolo(root: Path, count: int) -> None:
 
 
 def write_records(root: Path, count: int, padding: int = 0, name: str = "train") -> None:
-    import tensorflow as tf
+    """In a new process, since this one's peak memory would count towards its children's."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply(_write_records, (root, count, padding, name))
+
+
+def _write_records(root: Path, count: int, padding: int, name: str) -> None:
+    from muster import tf
 
     edges = zip(("xmin", "ymin", "xmax", "ymax"), np.transpose(BOXES) / SIDE, strict=True)
     features = {f"image/object/bbox/{key}": {"float_list": {"value": v}} for key, v in edges}
