@@ -21,16 +21,17 @@ sys.path.append(str(ROOT / "tests" / "serving"))
 import held_out
 
 BRIEF = "trainer.eval_every=10000 trainer.pictures=0 schedule.warmup_steps=10"
-CELLS = "data.path={scratch}/cells data.image_size=[192,256] trainer.batch_size=8 optimizer=adam"
+CELLS = "data.path={scratch}/cells data.image_size=[96,128] trainer.batch_size=8 optimizer=adam"
 CASES = {
     "flowers": "task=classification model=resnet18 data.path={data}/images data.image_size=96 "
     "task.eval_crop=0.875 trainer.steps=60 trainer.average=ema",
-    "cells": f"task=detection {CELLS} trainer.steps=200",
-    "soft_nms": "task=detection model=efficientdet task.nms=soft optimizer=adam trainer.steps=300",
+    "cells": f"task=detection {CELLS} trainer.steps=150",
+    "soft_nms": "task=detection task.nms=soft data.image_size=96 model.channels=24 optimizer=adam "
+    "trainer.batch_size=8 trainer.steps=200",
     "instance": "task=instance",
     "panoptic": "task=panoptic",
-    "videos": "task=video data.path={data}/videos data.frames=8 data.image_size=48 "
-    "task.eval_clips=2 task.eval_crops=3 trainer.steps=200",
+    "videos": "task=video data.path={data}/videos data.frames=8 data.image_size=32 "
+    "task.eval_clips=2 task.eval_crops=3 trainer.batch_size=8 trainer.steps=250",
     "skeletons": "task=keypoint_action data.path={data}/skeletons trainer.steps=300",
     "supervised": "task=supervised trainer.steps=300",
 }
@@ -48,7 +49,7 @@ def mixed_cells(bccd: Path, folder: Path) -> None:
         ]
         for number, example in enumerate(data.splits[split]):
             photo, exif = Image.open(example["image"].path), Image.Exif()
-            size = (photo.size * 2 ** rng.uniform(-1.5, 1) * rng.uniform(0.8, 1.2, 2)).astype(int)
+            size = (rng.uniform(0.8, 1.2, 2) * photo.size * 2 ** rng.uniform(-1.5, 1)).astype(int)
             scale = np.tile(size / photo.size, 2)
             photo, name = photo.resize(tuple(size)), f"{number}.{'jpg' if number % 5 else 'png'}"
             if number % 5 == 1:

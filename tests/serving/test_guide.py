@@ -50,7 +50,7 @@ def test_the_guide_leads_from_photos_to_a_served_prediction(capsys, monkeypatch)
         if server:
             server.kill(), server.communicate()
 
-    assert read_json("runs/photos/result.json")["metrics"]["accuracy"] > 0.7
+    assert read_json("runs/photos/result.json")["best"]["value"] > 0.7
     predicted, served = json.loads(said["predict"]), json.loads(said["curl"])
     assert predicted["class"] == served["class"] == said["python"].strip() == "daisy"
     assert served["score"] == pytest.approx(predicted["score"], abs=1e-5)
