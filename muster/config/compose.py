@@ -24,7 +24,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from muster.config import loader, members, overrides, unused
+from muster.config import loader, members, overrides, unused, user_yaml
 from muster.config.validate import validate
 from muster.contracts import ConfigError
 from muster.contracts.errors import suggest
@@ -66,6 +66,7 @@ class Composer:
         config_path: A folder whose primary config replaces Muster's.
         config_name: The primary config's name.
         recorded: The config of an earlier run, which then supplies every default.
+        needs_data: Whether that run's data must still exist.
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class Composer:
         config_path: str | None = None,
         config_name: str | None = None,
         recorded: Mapping[str, Any] | None = None,
+        needs_data: bool = True,
     ) -> None:
         if version.getbase() is None:
             version.setbase("1.3")
@@ -82,7 +84,7 @@ class Composer:
         if config_path and not config_name and is_run(config_path):
             # As defaults, its values can be overridden by group as well as by key.
             recorded, config_path = RunFolder.open(config_path).config(), None
-        self._recorded, self._config_dir = recorded, config_dir
+        self._recorded, self._config_dir, self._needs_data = recorded, config_dir, needs_data
         self.folders = [BUILT_IN]
         search_path = create_config_search_path(f"file://{BUILT_IN}")
         for flag, given, before in (
@@ -125,7 +127,7 @@ class Composer:
         picked = config.hydra.runtime.choices
         choices = {group: picked[group] for group in keys.CHOICES if picked.get(group)}
         written = job.pop("tasks", None)
-        valid = validate(job, self._recorded)
+        valid = validate(job, self._recorded, needs_data=self._needs_data)
         sweep = {key: valid.pop(key) for key in ("search", "sweep_dir")}
         choices.pop("search", None)
         if not sweeping:
@@ -137,7 +139,8 @@ class Composer:
     def _compose_member(
         self, lines: Sequence[str], recorded: Mapping[str, Any] | None
     ) -> keys.Config:
-        return Composer(self._config_dir, recorded=recorded).compose(lines).config
+        composer = Composer(self._config_dir, recorded=recorded, needs_data=self._needs_data)
+        return composer.compose(lines).config
 
     def load(self, given: Sequence[Override], mode: RunMode) -> DictConfig:
         """Hydra's whole config, before validation."""
@@ -165,7 +168,7 @@ class Composer:
                     f"  Choices: {', '.join(options) or 'none'}"
                 )
             recipe = self.presets(key).get(name) if key == "experiment" else None
-            if recipe and not _GLOBAL.match(recipe.read_text("utf-8-sig", "replace")):
+            if recipe and not _GLOBAL.match(user_yaml.header_of(user_yaml.text_of(recipe))):
                 raise ConfigError(f"{recipe}: a recipe must begin with `# @package _global_`.")
         group = key.removesuffix(".name")
         if group != key and group in entries.GROUPS:
@@ -230,18 +233,6 @@ def explained(composer: Composer) -> Iterator[None]:
         raise ConfigError(f"{error.full_key} is required.") from None
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{_unreadable(composer)} is not UTF-8 text: {error}") from None
     except (HydraException, yaml.YAMLError, ValueError) as error:
         cause = f"\n  {error.__cause__}" if error.__cause__ else ""
         raise ConfigError(f"{error}{cause}".strip()) from None
-
-
-def _unreadable(composer: Composer) -> str:
-    for folder in composer.folders:
-        for path in folder.rglob("*.yaml"):
-            try:
-                path.read_text("utf-8")
-            except UnicodeDecodeError:
-                return str(path)
-    return "A config file"
