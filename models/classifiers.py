@@ -50,7 +50,7 @@ def convnet(spec: DataSpec, /, *, width: PositiveInt = 24, dropout: Decay = 0.2)
         width: Channels of the first stage. Each later one has twice as many, up to eight times.
         dropout: Before the last layer.
     """
-    inputs, x = _image_input(spec, "convnet")
+    inputs, x = image_input(spec, "convnet")
 
     def conv(x: tf.Tensor, channels: int, stride: int, name: str) -> tf.Tensor:
         x = keras.layers.Conv2D(channels, 3, stride, "same", use_bias=False, name=f"{name}.conv")(x)
@@ -91,7 +91,7 @@ def image_classifier(
         backbone_lr_scale: Factor on the backbone's learning rate.
         dropout: Before the last layer.
     """
-    inputs, x = _image_input(spec, "image_classifier")
+    inputs, x = image_input(spec, "image_classifier")
     if pretrained and not spec.facts.get("pixels", True):
         raise ConfigError(
             "model.pretrained: those weights need 8-bit images, and the data has none."
@@ -107,7 +107,8 @@ def image_classifier(
     return model
 
 
-def _image_input(spec: DataSpec, name: str) -> tuple[tf.Tensor, tf.Tensor]:
+def image_input(spec: DataSpec, name: str) -> tuple[tf.Tensor, tf.Tensor]:
+    """The input of the model with this name, and the same standardised."""
     if len(spec.input_shape) != 3 or not spec.classes:
         raise ConfigError(
             f"model={name} needs images and classes, but the inputs have the shape "

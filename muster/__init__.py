@@ -1,18 +1,23 @@
 """Muster, an experiment runner for TensorFlow. These names are the whole public API."""
 
 from muster.cli.api import list_runs, main, train
+from muster.cli.learner import Learner
 from muster.contracts import (
+    Action,
     Batch,
     ConfigError,
     Count,
     Data,
     DataError,
     DataSpec,
+    Driver,
     Example,
+    FedTask,
     HostMetric,
     Losses,
     Metrics,
     MusterError,
+    Run,
     Schedule,
     Step,
     Task,
@@ -24,17 +29,22 @@ from muster.contracts import (
 from muster.registry import register
 
 __all__ = [
+    "Action",
     "Batch",
     "ConfigError",
     "Count",
     "Data",
     "DataError",
     "DataSpec",
+    "Driver",
     "Example",
+    "FedTask",
     "HostMetric",
+    "Learner",
     "Losses",
     "Metrics",
     "MusterError",
+    "Run",
     "Schedule",
     "Step",
     "Task",

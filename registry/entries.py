@@ -17,7 +17,7 @@ from muster.registry.shared import COMMON
 
 RUN_GROUPS = ("task", "model", "data", "optimizer", "schedule", "strategy", "trainer")
 GROUPS = (*RUN_GROUPS, "search")
-PARTS = ("backbone", "loss", "metric")
+PARTS = ("backbone", "loss", "metric", "operation")
 
 # What the engine passes by position. An entry takes as many as it needs, from the left.
 _SUPPLIED = {
@@ -72,6 +72,9 @@ class Entry:
 
 _table: dict[str, dict[str, Entry]] = {kind: {} for kind in GROUPS + PARTS}
 
+FED = "(fed)"
+"""A learner's task and data, which its caller supplies. Nothing can be registered by this name."""
+
 
 def of_kind(kind: str) -> Mapping[str, Entry]:
     """All entries of a kind, by name."""
@@ -82,6 +85,8 @@ def of_kind(kind: str) -> Mapping[str, Entry]:
 
 def find(kind: str, name: str) -> Entry:
     """One entry, or an error that lists the choices."""
+    if name == FED and kind in ("task", "data"):
+        return Entry(kind, name, lambda: None, {}, {}, {})
     known = of_kind(kind)
     if name not in known:
         raise ConfigError(

@@ -8,7 +8,7 @@ from typing import Any
 
 from muster.contracts import ConfigError
 from muster.contracts.errors import suggest
-from muster.registry import entries, schema, values
+from muster.registry import entries, schema, sections, values
 from muster.registry.entries import GROUPS, Entry
 from muster.registry.schema import REQUIRED, Param
 from muster.registry.shared import MemberSettings, RunSettings
@@ -101,6 +101,8 @@ def missing_values(
     # A recorded key that no entry has is passed on too, for validation to refuse.
     wanted = [*known, *layers[-3]]
     missing = {key: _literal(merged[key]) for key in wanted if key in merged and key not in flat}
+    for key in (key for key in flat.keys() & known.keys() if sections.is_section(known[key].hint)):
+        missing[key] = sections.layered([layer[key] for layer in layers if key in layer])
     for steps, epochs in length_pairs(known).items():
         if merged.get(steps) not in (None, "auto") and merged.get(epochs) is not None:
             if rank[steps] == rank[epochs]:

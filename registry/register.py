@@ -12,6 +12,8 @@ from typing import Any, TypeVar, overload
 from muster.contracts import ConfigError
 from muster.contracts.bounds import Check
 from muster.registry import entries
+from muster.registry.sections import OptimizerSection as OptimizerSection
+from muster.registry.sections import ScheduleSection as ScheduleSection
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 
@@ -58,6 +60,7 @@ trainer = _Decorator("trainer")
 backbone = _Decorator("backbone")
 loss = _Decorator("loss")
 metric = _Decorator("metric")
+operation = _Decorator("operation")
 
 
 def lookup(kind: str, name: str) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from muster.config import overrides
-from muster.contracts import ConfigError, TaskGroup
+from muster.contracts import ConfigError, FedTask, TaskGroup
 from muster.contracts.errors import suggest
 from muster.registry import entries, values
 from muster.registry.keys import MEMBER_GROUPS, MEMBER_KEYS, Config
@@ -111,4 +111,7 @@ def _member(
     composed = compose([*chosen.values(), *settings], recorded)
     if "tasks" in composed:
         raise ConfigError("a group of tasks cannot be a member of another.")
+    task = entries.build(composed, "task")
+    if isinstance(task, FedTask) or hasattr(task, "trainer_kind"):
+        raise ConfigError(f"task={composed['task']['name']} needs a trainer to itself.")
     return {key: composed[key] for key in MEMBER_GROUPS} | section

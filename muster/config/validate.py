@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from muster.contracts import ConfigError
+from muster.contracts import ConfigError, FedTask, Trainer
 from muster.contracts.errors import suggest
 from muster.registry import entries, keys, values
 from muster.registry.entries import Entry
@@ -65,8 +65,18 @@ def _place(key: str, folder: str | None) -> str | None:
 def _check_together(config: Config) -> None:
     # These are plain settings objects, which check their own fields against each other.
     entries.build(config, "search")
-    entries.build(config, "task")
-    trainer = entries.build(config, "trainer")
+    task, trainer = entries.build(config, "task"), entries.build(config, "trainer")
+    if not isinstance(trainer, kind := getattr(task, "trainer_kind", Trainer)):
+        fitting = (e.name for e in entries.of_kind("trainer").values() if e.target is kind)
+        raise ConfigError(
+            f"trainer={config['trainer']['name']}: task={config['task']['name']} needs "
+            f"trainer={next(fitting, kind.__name__)}, or a subclass of it."
+        )
+    if isinstance(task, FedTask):
+        for key in ("trainer.epochs", "trainer.eval_batch_size", "data.holdout"):
+            if keys.flatten(config)[key] is not None:
+                raise ConfigError(f"{key}: task={config['task']['name']} reads no data set.")
+    trainer.check(keys.flatten(config))
     if trainer.loss_scale != "dynamic" and config["precision"] not in ("float16", "mixed"):
         raise ConfigError(
             f"trainer.loss_scale={trainer.loss_scale:g}: only precision=float16 scales the loss."

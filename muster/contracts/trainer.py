@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal, Protocol, TypeAlias
+from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from annotated_types import Gt, Le
 
+from muster.contracts.actions import Action
 from muster.contracts.bounds import (
     BIASES_AND_NORMS,
     Check,
@@ -20,6 +22,7 @@ from muster.contracts.bounds import (
     Positive,
     PositiveInt,
 )
+from muster.contracts.driver import Driver, Run
 from muster.contracts.errors import ConfigError
 from muster.contracts.lazy import keras, tf
 from muster.contracts.task import Batch, Losses
@@ -29,9 +32,22 @@ Gradients: TypeAlias = Sequence[tuple["tf.Tensor", "tf.Variable"]]
 
 
 class Step(Protocol):
-    """One training step on one replica, as the engine hands it to `Trainer.step`."""
+    """One training step on one replica, as the engine hands it to `Trainer.step`.
+
+    Attributes:
+        model: The task's.
+        variables: Those that it trains: all that are neither frozen nor an action's.
+        rate: Their learning rate in this step.
+        given: What `Driver.given` returned for this step.
+    """
 
     model: keras.Model
+    variables: Sequence[tf.Variable]
+    rate: tf.Tensor
+    given: Batch
+
+    def action(self, name: str) -> Step:
+        """The same step, with an action's variables, losses, optimizer and data."""
 
     def task_losses(self, batch: Batch) -> Losses:
         """Runs the task's `forward` and `losses` on a batch."""
@@ -48,12 +64,21 @@ class Step(Protocol):
 
         Args:
             loss_fn: Gives named losses for a micro-batch, as `Task.losses` does.
-            variables: By default, all that are not frozen.
-            update_stats: Whether batch-norm statistics move, and the losses are logged.
+            variables: By default, its own.
+            update_stats: Whether its batch-norm statistics move, and the losses are logged.
         """
 
-    def apply(self, gradients: Gradients) -> None:
-        """Clips the gradients, updates their variables, and updates the averages."""
+    def apply(self, gradients: Gradients, active: tf.Tensor | None = None) -> None:
+        """Clips the gradients, updates their variables, and updates the averages.
+
+        Args:
+            gradients: Of its own variables.
+            active: A bool for each group of `Trainer.switched`. A group that is off adds nothing
+                to the norm, and its variables and their optimizer stay as they are.
+        """
+
+    def trial(self, gradients: Gradients) -> AbstractContextManager[None]:
+        """Applies them unclipped, and after the block puts variables and optimizer back."""
 
 
 def _folder(place: str) -> str:
@@ -179,6 +204,28 @@ class Trainer:
         """
         return list(weights)
 
+    def check(self, settings: Mapping[str, Any]) -> None:
+        """Raises ConfigError for any of the run's settings, by dotted key, that it cannot serve."""
+
+    def actions(self) -> Mapping[str, Action]:
+        """Further updates in each step, by the names that they are logged under."""
+        return {}
+
+    def reserved(self) -> float:
+        """The share of the training data that is set aside, for actions and for `Run.score`."""
+        return 0.0
+
+    def switched(self, model: keras.Model) -> Sequence[Sequence[tf.Variable]]:
+        """Groups of variables that `Step.apply` can leave out. Each gets its own optimizer."""
+        return ()
+
+    def driver(self, run: Run) -> Driver:
+        """What it does on the host in this run."""
+        return Driver()
+
     def step(self, step: Step) -> None:
-        """One step on one replica. It is traced."""
+        """One step on one replica: each action in turn, then the run's own update. It is traced."""
+        for name in self.actions():
+            action = step.action(name)
+            action.apply(action.gradients(action.task_losses))
         step.apply(step.gradients(step.task_losses))

@@ -135,14 +135,18 @@ def with_validation(
         )
     if len(train) < 2:
         raise DataError("The data has one example: too few to hold some out for validation.")
-    count = min(max(round((holdout or DEFAULT_HOLDOUT) * len(train)), 1), len(train) - 1)
-    order = _stratified(stream(seed, "holdout").permutation(len(train)), train)
-    log.info("Holding out %d of %d training examples for validation.", count, len(train))
+    kept, held = divided(train, holdout or DEFAULT_HOLDOUT, stream(seed, "holdout"))
+    log.info("Holding out %d of %d training examples for validation.", len(held), len(train))
+    return result | {"train": kept, "validation": held}
+
+
+def divided(train: Examples, share: float, rng: np.random.Generator) -> tuple[Examples, Examples]:
+    """The examples that are left, and a share of them that is set aside. Neither is empty."""
+    count = min(max(round(share * len(train)), 1), len(train) - 1)
+    order = _stratified(rng.permutation(len(train)), train)
     kept = np.sort(order[count:])
-    return result | {
-        "train": train.only(kept) if isinstance(train, Mixture) else Subset(train, kept),
-        "validation": Subset(train, np.sort(order[:count])),
-    }
+    left = train.only(kept) if isinstance(train, Mixture) else Subset(train, kept)
+    return left, Subset(train, np.sort(order[:count]))
 
 
 def _stratified(order: np.ndarray, examples: Examples) -> np.ndarray:

@@ -7,14 +7,16 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from muster.contracts import MusterError, Task, tf
+from muster.contracts import FedTask, MusterError, Task, tf
 from muster.contracts.seeds import seeded
 from muster.data.pipeline import EvalBatches, prefetched
+from muster.data.splits import Subset
 from muster.engine import tracing
+from muster.engine.fed import Predictor
 from muster.engine.job import Job
 from muster.engine.metrics import Figures, MetricSet
 from muster.engine.network import Network, Part
@@ -38,21 +40,47 @@ class Evaluator:
     """Evaluates one split of each member, with the weights that the network has at the time."""
 
     def __init__(self, job: Job, split: str, network: Network, runtime: Runtime) -> None:
-        self._members = [_OfMember(job, split, part, runtime) for part in network.parts.values()]
+        self._split = split
+        self._members: list[_OfFedMember | _OfMember] = [
+            _OfFedMember(part, runtime) if job.fed else _OfMember(job, split, part, runtime)
+            for part in network.parts.values()
+        ]
 
     def evaluate(
-        self, on_batch: Callable[[int, int], None] = lambda *_: None, limit: int | None = None
+        self,
+        on_batch: Callable[[int, int], None] = lambda *_: None,
+        limit: int | None = None,
+        split: str | None = None,
     ) -> Evaluation:
         """Reads each split to its end, or for `limit` batches.
 
         Args:
             on_batch: Told a member's batches done, and their number. It may raise, to break off.
             limit: For a trial run, whose figures mean nothing.
+            split: In place of the evaluator's own.
         """
-        parts = [member.evaluate(on_batch, limit) for member in self._members]
+        parts = [member.evaluate(split or self._split, on_batch, limit) for member in self._members]
         return Evaluation(
             {name: value for part in parts for name, value in part.figures.items()},
             {name: picture for part in parts for name, picture in part.pictures.items()},
+        )
+
+
+class _OfFedMember:
+    def __init__(self, part: Part, runtime: Runtime) -> None:
+        self._member, self._task = part.member, cast(FedTask, part.task)
+        self._predict = Predictor(part, runtime)
+
+    def evaluate(
+        self, split: str, on_batch: Callable[[int, int], None], limit: int | None
+    ) -> Evaluation:
+        examples = self._member.splits[split]
+        examples = Subset(examples, np.arange(len(examples))[:limit])
+        figures = self._task.evaluate(self._predict, self._member.spec, examples)
+        on_batch(1, 1)
+        numbers = {name: math.nan if x is None else float(x) for name, x in figures.items()}
+        return Evaluation(
+            {name: x if math.isfinite(x) else None for name, x in numbers.items()}, {}
         )
 
 
@@ -62,24 +90,26 @@ class _OfMember:
         self._task, self._model = part.task, part.model
         key, self._size = part.member.batch_size(job.trainer, training=False)
         runtime.devices.check_batch(key, self._size)
-        examples = part.member.splits[split]
-        self.batches = EvalBatches(examples, part.member.prepare, self._size, runtime.devices.share)
-        self._metrics = MetricSet(part.task.metrics(training=False), part.member, split)
+        self._splits: dict[str, tuple[EvalBatches, MetricSet]] = {}
+        self._measured = bool(self._of_split(split)[1])
         draws = type(part.task).picture is not Task.picture
         self._pictures = job.trainer.pictures if draws else 0
         self._plus: dict[str, float] = {}
         self._step = tracing.graph(self._on_all_replicas, runtime)
 
-    def evaluate(self, on_batch: Callable[[int, int], None], limit: int | None) -> Evaluation:
-        self._metrics.reset()
+    def evaluate(
+        self, split: str, on_batch: Callable[[int, int], None], limit: int | None
+    ) -> Evaluation:
+        batches, metrics = self._of_split(split)
+        metrics.reset()
         sums: dict[str, float] = defaultdict(float)
         counts: dict[str, float] = defaultdict(float)
         pictures: dict[str, np.ndarray] = {}
-        numbers = range(len(self.batches))[: limit or self._member.config.get("eval_batches")]
-        threads = 1 if self.batches.in_order else self._runtime.threads
-        with closing(prefetched(self.batches.__getitem__, numbers, threads)) as stream:
+        numbers = range(len(batches))[: limit or self._member.config.get("eval_batches")]
+        threads = 1 if batches.in_order else self._runtime.threads
+        with closing(prefetched(batches.__getitem__, numbers, threads)) as stream:
             for number, batch in enumerate(stream):
-                real = self.batches.real(number)
+                real = batches.real(number)
                 losses, counted, measures = self._run(batch, number, real)
                 for name, values in losses.items():
                     sums[name] += values.sum(dtype=np.float64)
@@ -89,15 +119,24 @@ class _OfMember:
                             f"The loss {self._member.prefix + name!r} is {sums[name]} in "
                             "evaluation."
                         )
-                self._metrics.update(measures)
-                pictures |= self._draw(measures, number * self._size, real)
+                metrics.update(measures)
+                pictures |= self._draw(batches, measures, number * self._size, real)
                 on_batch(number + 1, len(numbers))
         if self._job.trainer.pictures:
-            pictures |= self._metrics.pictures()
+            pictures |= metrics.pictures()
         start = self._member.prefix
         totals = {start + name: value for name, value in self._losses(sums, counts).items()}
         files = {start.replace("/", "-") + name: picture for name, picture in pictures.items()}
-        return Evaluation(self._metrics.result() | totals, files)
+        return Evaluation(metrics.result() | totals, files)
+
+    def _of_split(self, split: str) -> tuple[EvalBatches, MetricSet]:
+        if split not in self._splits:
+            member, share = self._member, self._runtime.devices.share
+            self._splits[split] = (
+                EvalBatches(member.splits[split], member.prepare, self._size, share),
+                MetricSet(self._task.metrics(training=False), member, split),
+            )
+        return self._splits[split]
 
     def _run(self, batch: Any, number: int, real: int) -> Any:
         share = self._runtime.devices.share
@@ -113,11 +152,13 @@ class _OfMember:
         total = sum(weights.get(name, 1.0) * mean for name, mean in means.items())
         return {"loss": float(total), **{f"loss/{name}": mean for name, mean in means.items()}}
 
-    def _draw(self, measures: Any, first: int, real: int) -> dict[str, np.ndarray]:
+    def _draw(
+        self, batches: EvalBatches, measures: Any, first: int, real: int
+    ) -> dict[str, np.ndarray]:
         drawn = {}
         for row in range(min(real, self._pictures - first)):
             prediction = tf.nest.map_structure(lambda rows, row=row: rows[row], measures[1])
-            example = self.batches.examples[first + row]
+            example = batches.examples[first + row]
             drawn[f"{first + row:03d}"] = self._task.picture(example, prediction, self._member.spec)
         return {name: picture for name, picture in drawn.items() if picture is not None}
 
@@ -135,7 +176,7 @@ class _OfMember:
             inputs = self._runtime.devices.partitioned(batch, training=False)
             outputs = tracing.forward(task, model, inputs, training=False)
             losses = tracing.checked_losses(tracing.call(task.losses, batch, outputs), batch, task)
-            wanted = self._metrics or self._pictures
+            wanted = self._measured or self._pictures
             measures = tracing.call(task.postprocess, model, batch, outputs) if wanted else ()
         tracing.check_rows(measures, batch)
         counts = tracing.call(task.counts, batch)

@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator, Mapping
 
 from muster.data.pipeline import Arrays, Share, TrainBatches, prefetched
-from muster.engine.job import Job
+from muster.engine.job import RESERVED, Job
 from muster.engine.runtime import Runtime
 
 
 def streams(job: Job, share: Share, accumulate: int) -> dict[str, TrainBatches]:
-    """Each member's endless stream of batches."""
+    """Each member's endless stream of batches, and one of reserved data if an action reads it."""
+    sources = {name: (member, "train") for name, member in job.members.items()}
+    if any(action.reserved for action in job.actions.values()):
+        sources[RESERVED] = (job.members[""], "reserved")
     return {
         name: TrainBatches(
-            member.splits["train"],
+            member.splits[split],
             member.prepare,
             job.config["seed"],
             member.batch_size(job.trainer, training=True)[1],
@@ -21,7 +24,7 @@ def streams(job: Job, share: Share, accumulate: int) -> dict[str, TrainBatches]:
             share,
             name,
         )
-        for name, member in job.members.items()
+        for name, (member, split) in sources.items()
     }
 
 
@@ -44,7 +47,7 @@ def steps(
         for step in range(first, job.steps):
             drawn = {name: counts[name] for name in job.drawn(step, length)}
             counts |= {name: position + 1 for name, position in drawn.items()}
-            yield drawn
+            yield drawn | ({RESERVED: step} if RESERVED in sources else {})
 
     def load(drawn: Mapping[str, int]) -> dict[str, Arrays]:
         return {name: sources[name][position] for name, position in drawn.items()}

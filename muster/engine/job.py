@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from muster.contracts import Task, Trainer
+from muster.contracts import Action, ConfigError, FedTask, Task, Trainer
 from muster.contracts.seeds import stream
 from muster.engine.member import Member, prefix
-from muster.engine.rate import whole_steps
-from muster.registry import entries
+from muster.engine.rate import Rate, whole_steps
+from muster.registry import entries, sections
+
+OWN = ""
+"""The name of the run's own update, beside the trainer's actions."""
+
+RESERVED = "/reserved"
+"""The reserved data's batch among those of a step. No member can have this name."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +34,48 @@ class Job:
         trainer: Trainer = entries.build(self.config, "trainer")
         return trainer
 
+    @cached_property
+    def actions(self) -> Mapping[str, Action]:
+        """The trainer's."""
+        actions = self.trainer.actions()
+        for name, action in actions.items():
+            if not re.fullmatch(r"[A-Za-z_][\w-]*", name) or name in ("loss", "gradient_norm"):
+                raise ConfigError(f"An action cannot be called {name!r}. Choose a plain name.")
+            if len(self.members) > 1:
+                raise ConfigError(f"The trainer's action {name!r} needs a single task.")
+            if action.reserved and not self.trainer.reserved():
+                raise ConfigError(f"The action {name!r} reads reserved data, and none is reserved.")
+        return actions
+
+    @cached_property
+    def updates(self) -> dict[str, dict[str, Any]]:
+        """The `optimizer` and `schedule` sections of each update in a step."""
+        own = {group: self.config[group] for group in ("optimizer", "schedule")}
+        updates = {OWN: own} | {name: dict(own) for name in self.actions}
+        for name, action in self.actions.items():
+            for group in (group for group in own if getattr(action, group) is not None):
+                try:
+                    updates[name][group] = sections.completed(group, getattr(action, group))
+                except ValueError as error:
+                    raise ConfigError(f"The {group} of the action {name!r}: {error}") from None
+            if updates[name]["schedule"]["total_steps"] == "auto":
+                length = {key: own["schedule"][key] for key in ("total_steps", "total_epochs")}
+                updates[name]["schedule"] = {**updates[name]["schedule"], **length}
+        return updates
+
+    @property
+    def fed(self) -> bool:
+        """Whether the batches come from outside, and not from the data."""
+        return any(isinstance(member.task, FedTask) for member in self.members.values())
+
     @property
     def sizes(self) -> dict[str, int]:
         """The examples that a training run uses, of all members together."""
         sizes = [member.sizes(self.trainer) for member in self.members.values()]
-        return {split: sum(own[split] for own in sizes) for split in sizes[0]}
+        total = {split: sum(own[split] for own in sizes) for split in sizes[0]}
+        if self.trainer.reserved():
+            total["reserved"] = len(self.members[""].splits["reserved"])
+        return total | {"train": 0} if self.fed else total
 
     @property
     def classes(self) -> list[str]:
@@ -74,8 +118,15 @@ class Job:
     def goal(self) -> str | None:
         return goal_of(self.monitor, self.scores, self.trainer)
 
+    def rates(self) -> dict[str, Rate]:
+        """The learning rate of each update in a step, once the schedule's length is settled."""
+        examples = self.sizes["train"]
+        return {name: Rate(own, self.per_update, examples) for name, own in self.updates.items()}
+
     def drawn(self, step: int, length: int) -> tuple[str, ...]:
         """The members that take part in a step, of a schedule of this length."""
+        if len(self.members) == 1:
+            return tuple(self.members)
         epochs = whole_steps(length / self.per_epoch)
         return self._draw(step, min(int(step / self.per_epoch + 1e-9), epochs - 1), epochs)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -13,8 +13,10 @@ import numpy as np
 
 from muster.contracts import tf
 from muster.data.pipeline import Arrays
-from muster.engine import feed, variables
-from muster.engine.job import Job
+from muster.engine import variables
+from muster.engine.host import Host
+from muster.engine.job import OWN, Job
+from muster.engine.member import prefix
 from muster.engine.observer import Observer
 from muster.engine.progress import Progress
 from muster.engine.rate import Rate
@@ -40,6 +42,7 @@ class Loop:
     """Trains from `progress.step` to the end, logging, evaluating and saving on the way.
 
     Attributes:
+        rates: Of each update in a step.
         sha256: Of the weights in the newest checkpoint.
         timing: As result.json reports it.
         launched: When the run was launched, by `time.monotonic`.
@@ -47,7 +50,8 @@ class Loop:
 
     job: Job
     session: Session
-    rate: Rate
+    host: Host
+    rates: Mapping[str, Rate]
     progress: Progress
     recorder: Recorder
     observer: Observer
@@ -66,12 +70,11 @@ class Loop:
 
     def run(self) -> str:
         """Returns the status that the run ends with."""
-        job, session = self.job, self.session
+        job = self.job
         if (self.progress.ended_early_at or 0) >= job.steps:
             return "completed"
         step = tf.Variable(self.progress.step, dtype=tf.int64, trainable=False)
-        first, taken = self.progress.step, dict(self.progress.taken)
-        with closing(feed.steps(job, session.runtime, first, taken, self.rate.length)) as batches:
+        with closing(self.host.batches(self.progress, self.rates[OWN].length)) as batches:
 
             def train(count: tf.Tensor) -> None:
                 for _ in range(int(count)):
@@ -114,19 +117,21 @@ class Loop:
     def _step(self, batches: Iterator[dict[str, Arrays]]) -> None:
         self._honour_signal()
         began, number = time.monotonic(), self.progress.step
-        batch, rate = next(batches), self.rate(number)
-        figures = self.session.step(batch, number, rate)
+        batch, rates = next(batches), {name: rate(number) for name, rate in self.rates.items()}
+        figures = self.session.step(batch, number, rates, self.host.driver.given(number))
+        drawn = [name for name in batch if name in self.job.members]
         # Tasks that take turns have no total, so only each one's own loss is logged.
-        whole = len(batch) == len(self.job.members)
-        self.progress.add_step({k: v for k, v in figures.items() if whole or k != "loss"}, batch)
+        whole = len(drawn) == len(self.job.members)
+        self.progress.add_step({k: v for k, v in figures.items() if whole or k != "loss"}, drawn)
         self._latest = {
             f"{name}/steps": self.progress.taken.get(name, 0) for name in self.job.members if name
         }
-        self._latest["learning_rate"] = rate
+        self._latest |= {f"{prefix(name)}learning_rate": rate for name, rate in rates.items()}
         if "loss_scale" in figures:
             self._latest |= {"loss_scale": figures["loss_scale"], "skipped": self.progress.skipped}
         self._inputs = next(iter(batch.values())).get("input")
         self._time(began, time.monotonic())
+        self.host.driver.after_step(self.progress.step)
         self.observer.stepped(self.progress.step, figures["loss"])
 
     def _time(self, began: float, ended: float) -> None:
@@ -180,7 +185,7 @@ class Loop:
         seconds = float(np.mean(self._seconds))
         speed = {"steps_per_s": 1 / seconds, "s_per_batch": seconds / self.job.trainer.accumulate}
         metrics = self.session.take_metrics(self.progress.fresh)
-        figures = self.progress.take_means() | metrics
+        figures = {**self.progress.take_means(), **metrics, **self.host.driver.figures()}
         self._seconds.clear()
         self._write("train", {**figures, **self._latest, **speed})
         if self.job.trainer.log_inputs and self._inputs is not None:
@@ -195,13 +200,13 @@ class Loop:
             self.observer.evaluating(done, batches)
             self._honour_signal()
 
-        job = self.job
-        with self.session.for_evaluation():
+        job, step = self.job, self.progress.step
+        with self.session.for_evaluation(lambda: self.recorder.files(self.host.files(step))):
             evaluation = self.session.evaluator.evaluate(on_batch)
         figures = evaluation.figures
         self.progress.add_evaluation(figures, job.monitor, str(job.goal), job.trainer.min_delta)
         self._write("validation", figures)
-        self.recorder.images(self.progress.step, "prediction", evaluation.pictures)
+        self.recorder.images(step, "prediction", evaluation.pictures)
 
     def _write(self, split: str, figures: dict[str, Any]) -> None:
         row = {"step": self.progress.step, "split": split, **figures}
@@ -213,7 +218,8 @@ class Loop:
     def _save(self) -> None:
         progress = dataclasses.asdict(self.progress)
         if progress != self._saved:
-            checkpoint = Checkpoint(*self.session.snapshot(), progress)
+            weights, state = self.session.snapshot()
+            checkpoint = Checkpoint(weights, state | self.host.state(), progress)
             self.recorder.checkpoint(checkpoint, self.job.trainer.keep_checkpoints)
             self._saved, self.sha256 = progress, checkpoints.digest(checkpoint.weights)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -100,11 +99,6 @@ class Network:
             means = (v for v in own if v.aggregation == tf.VariableAggregation.MEAN)
             found |= {name: self.weights[name] for name in part.names_of(means)}
         return found
-
-    def decayed(self, members: Iterable[str], exclude: str | None) -> list[tf.Variable]:
-        """Their trainable variables that a pattern does not spare."""
-        trainable = self.trainable_of(members).items()
-        return [v for name, v in trainable if not (exclude and re.search(exclude, name))]
 
     def penalties(self, members: Iterable[str]) -> list[tf.Tensor]:
         """After a forward pass: the losses that their models add, a shared layer's only once."""

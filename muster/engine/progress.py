@@ -77,7 +77,7 @@ class Progress:
 
     def take_means(self) -> dict[str, float]:
         """The mean figures since the last call, losses first."""
-        names = sorted(self.sums, key=lambda name: (name.startswith("gradient"), name))
+        names = sorted(self.sums, key=lambda name: ("gradient_norm" in name, name))
         means = {name: self.sums[name] / self.counts[name] for name in names}
         self.sums, self.counts, self.fresh = {}, {}, []
         return means

@@ -24,6 +24,9 @@ class Rate:
 
     def __init__(self, config: Mapping[str, Any], per_update: float, train_examples: int) -> None:
         self._per_epoch = train_examples / per_update
+        for name, value in config["schedule"].items() if not train_examples else ():
+            if name.endswith("epochs") and value:
+                raise ConfigError(f"schedule.{name}: batches that are fed have no epochs.")
         settings = _in_steps(config["schedule"], self._per_epoch)
         self.length = whole_steps(settings["total_steps"])
         self.warmup = settings["warmup_steps"]

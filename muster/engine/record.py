@@ -43,6 +43,9 @@ class Recorder:
     def images(self, step: int, kind: str, images: Mapping[str, np.ndarray]) -> None:
         """Logs `input` images to TensorBoard, and `prediction` pictures as files too."""
 
+    def files(self, files: Mapping[str, bytes]) -> None:
+        """Replaces a driver's files, and all else in the folders among their names."""
+
     def checkpoint(self, checkpoint: Checkpoint, keep: int) -> None:
         """Saves a checkpoint, then removes those that are no longer needed."""
 
@@ -121,6 +124,14 @@ class FolderRecorder(Recorder, logging.Handler):
                 self._folder.write_picture(step, name, png)
             if self._events:
                 self._events.image(step, f"{kind}/{name}", png, *pixels.shape[:2])
+
+    def files(self, files: Mapping[str, bytes]) -> None:
+        place = self._folder.place
+        for name, content in files.items():
+            (place / name).write(content)
+        for folder in {name.partition("/")[0] for name in files if "/" in name}:
+            for name in {f"{folder}/{name}" for name in (place / folder).names()} - files.keys():
+                (place / name).remove()
 
     def checkpoint(self, checkpoint: Checkpoint, keep: int) -> None:
         root, step = self._folder.checkpoints, checkpoint.progress["step"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from muster.contracts import ConfigError
+from muster.contracts import ConfigError, Driver
 from muster.contracts.errors import suggest
 from muster.engine import feed, tracing
 from muster.engine.job import Job
@@ -10,7 +10,7 @@ from muster.engine.session import Session
 from muster.registry import entries
 
 
-def rehearse(job: Job, session: Session) -> None:
+def rehearse(job: Job, session: Session, driver: Driver) -> None:
     """Traces the step, and tries an evaluation batch wherever users' code or keys take part."""
     streams = feed.streams(job, session.runtime.devices.share, job.trainer.accumulate)
     batches = {name: stream[0] for name, stream in streams.items()}
@@ -20,9 +20,9 @@ def rehearse(job: Job, session: Session) -> None:
             raise ConfigError(
                 f"trainer.log_inputs={job.trainer.log_inputs}: the inputs are no images."
             )
-    one_at_a_time = len(job.drawn(0, job.steps)) == 1
+    one_at_a_time = len(job.drawn(0, job.steps)) == 1 < len(job.members)
     for drawn in [{name: batch} for name, batch in batches.items()] if one_at_a_time else [batches]:
-        session.trace(drawn)
+        session.trace(drawn, driver.given(0))
 
     proven = job.monitor in job.scores and all(
         tracing.is_built_in(entries.find(group, member.config[group]["name"]).target)

@@ -14,12 +14,12 @@ from typing import Any
 from muster.contracts import ConfigError, MusterError
 from muster.engine import chief, cluster, resume, runtime, signals, tracing, variables
 from muster.engine.evaluation import DivergedError
-from muster.engine.job import Job
+from muster.engine.host import Host
+from muster.engine.job import OWN, Job
 from muster.engine.loop import Loop
 from muster.engine.member import member_configs
 from muster.engine.observer import Observer
 from muster.engine.progress import Progress
-from muster.engine.rate import Rate
 from muster.engine.record import FolderRecorder, Recorder
 from muster.engine.rehearsal import rehearse
 from muster.engine.session import Session
@@ -76,19 +76,23 @@ def train(
         job, checkpoint = planned or _plan(config, folder, resuming, is_chief, warm)
 
         job = chief.job_of_the_chief(resume.resolved(job, active.threads), active.devices)
-        rate = Rate(job.config, job.per_update, job.sizes["train"])
+        rates = job.rates()
         session = warm.session(job, active)
         checkpoint = _begin_from(checkpoint, job, session, is_chief)
         progress = Progress(**checkpoint.progress) if checkpoint else Progress()
+        host = Host(job, session)
+        stack.callback(host.driver.close)
+        if checkpoint and progress.step:
+            host.restore(checkpoint.state)
         if not session.traced:
-            rehearse(job, session)
-        rate.review(job.steps)
+            rehearse(job, session, host.driver)
+        rates[OWN].review(job.steps)
 
         stop = stack.enter_context(signals.caught())
         sha256 = checkpoints.digest(checkpoint.weights) if checkpoint and progress.step else None
         timing = _earlier_timing(folder)
         loop = Loop(
-            job, session, rate, progress, recorder, observer, stop, sha256, timing, launched
+            job, session, host, rates, progress, recorder, observer, stop, sha256, timing, launched
         )
         del checkpoint, planned
         launch = {**origin, **environment.describe(), **active.describe()}
@@ -115,7 +119,7 @@ def _plan(
     checkpoint = checkpoints.newest(folder.checkpoints) if resuming and is_chief else None
     if checkpoint and (step := checkpoint.progress["step"]) > job.steps:
         raise ConfigError(f"trainer.steps={job.steps}: {folder.place} is already at step {step}.")
-    if job.per_update > job.sizes["train"]:
+    if job.per_update > job.sizes["train"] and not job.fed:
         log.warning(
             "An update takes %d examples, and there are only %d to train on, so some repeat in it.",
             job.per_update,
@@ -156,9 +160,8 @@ def _facts(job: Job, session: Session, where: str) -> dict[str, str]:
         f"{config['schedule']['name']} schedule"
     }
     for name, member in job.members.items():
-        sizes = " and ".join(
-            f"{count:,} {split}" for split, count in member.sizes(job.trainer).items()
-        )
+        counts = member.sizes(job.trainer) if name else job.sizes
+        sizes = " and ".join(f"{count:,} {split}" for split, count in counts.items() if count)
         classes = f", {len(member.spec.classes)} classes" if member.spec.classes else ""
         shape = "x".join(map(str, member.spec.input_shape))
         facts[name or "data"] = f"{member.data_name}: {sizes}{classes}" + f", input {shape}" * bool(

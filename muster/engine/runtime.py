@@ -38,8 +38,14 @@ class Runtime:
 
 @contextmanager
 def entered(config: Mapping[str, Any], trainer: Trainer) -> Iterator[Runtime]:
-    """Finds the devices, and holds the precision policy and determinism for the block."""
-    runtime = _resolve(config, trainer)
+    """Finds the devices, and holds their settings for the block."""
+    with holding(runtime := resolve(config, trainer)):
+        yield runtime
+
+
+@contextmanager
+def holding(runtime: Runtime) -> Iterator[None]:
+    """Holds the precision policy and determinism for the block."""
     if runtime.xla:
         hardware.spend_xla_greeting()
     policy = keras.mixed_precision.global_policy()
@@ -47,7 +53,7 @@ def entered(config: Mapping[str, Any], trainer: Trainer) -> Iterator[Runtime]:
     keras.mixed_precision.set_global_policy(mixed + runtime.precision)
     was_deterministic = _set_determinism(runtime.deterministic, runtime.devices.kind == "CPU")
     try:
-        yield runtime
+        yield
     finally:
         keras.mixed_precision.set_global_policy(policy)
         _set_determinism(was_deterministic)
@@ -79,7 +85,8 @@ def resolve_precision(precision: str, device: str) -> str:
     return "float32"
 
 
-def _resolve(config: Mapping[str, Any], trainer: Trainer) -> Runtime:
+def resolve(config: Mapping[str, Any], trainer: Trainer) -> Runtime:
+    """Finds the devices, and settles each `auto`."""
     threads = hardware.set_threads(config["threads"])
     built = entries.build(config, "strategy")
     if not isinstance(built, Devices | tf.distribute.Strategy):

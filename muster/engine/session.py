@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from muster.contracts import tf
+from muster.contracts import ConfigError, tf
 from muster.contracts.seeds import seeded
 from muster.data.pipeline import Arrays
 from muster.engine import feed, tracing, variables
 from muster.engine.evaluation import DivergedError, Evaluator
+from muster.engine.fed import Predictor
 from muster.engine.job import Job
 from muster.engine.metrics import Figures, MetricSet
 from muster.engine.network import Network
 from muster.engine.runtime import Runtime
-from muster.engine.step import TrainStep, with_keys
+from muster.engine.step import GIVEN, TrainStep, with_keys
 from muster.engine.update import Updater
 
 log = logging.getLogger("muster")
@@ -29,6 +30,7 @@ class Session:
     """Takes steps. It knows nothing of the run folder, the schedule or the step count.
 
     Attributes:
+        predict: Runs the first member's model on arrays.
         traced: Whether `trace` has been called.
         repeatable: Whether it has shown that a snapshot holds all of the step's state.
     """
@@ -38,8 +40,14 @@ class Session:
         for member in job.members.values():
             runtime.devices.check_batch(*member.batch_size(job.trainer, training=True))
         self.network = Network(job, runtime)
-        self.updater = Updater(job.config, job.trainer, self.network, runtime)
+        self.updater = Updater(job, self.network, runtime)
         self.evaluator = Evaluator(job, "validation", self.network, runtime)
+        self.predict = Predictor(next(iter(self.network.parts.values())), runtime)
+        if job.fed and job.trainer.average == "swa" and self.network.batch_norms:
+            raise ConfigError(
+                "trainer.average=swa measures batch norm anew on training data, and batches that "
+                "are fed are not kept. Use trainer.average=ema."
+            )
         self._metrics = {
             name: MetricSet(part.task.metrics(training=True), part.member, "train")
             for name, part in self.network.parts.items()
@@ -51,12 +59,13 @@ class Session:
         self._averaged: Arrays | None = None
         self.traced = self.repeatable = False
 
-    def trace(self, batches: Mapping[str, Arrays]) -> None:
+    def trace(self, batches: Mapping[str, Arrays], given: Mapping[str, np.ndarray]) -> None:
         """Traces the step now, so that a mistake in a component shows before the run starts."""
         first, self.traced = not self.traced, True
         if self.runtime.eager:
             return
-        function = self._step.get_concrete_function(self._feeds(batches, 0), tf.constant(0.0))
+        rates = {name: tf.constant(0.0) for name in self.updater.rates}
+        function = self._step.get_concrete_function(self._feeds(batches, 0, given), rates)
         ops = tracing.stateful_random_ops(function)
         self.repeatable = not ops and (first or self.repeatable)
         if ops:
@@ -66,12 +75,20 @@ class Session:
                 ", ".join(sorted(ops)),
             )
 
-    def step(self, batches: Mapping[str, Arrays], number: int, rate: float) -> dict[str, float]:
-        """Makes one update, and returns its losses and other figures."""
+    def step(
+        self,
+        batches: Mapping[str, Arrays],
+        number: int,
+        rates: Mapping[str, float],
+        given: Mapping[str, np.ndarray],
+    ) -> dict[str, float]:
+        """Takes one step, with a rate for each of its updates, and returns its figures."""
         self._averaged = None
         with tracing.explaining_refusals():
-            feeds = self._feeds(batches, number)
-            figures, measures = self._step(feeds, tf.constant(rate, tf.float32))
+            figures, measures = self._step(
+                self._feeds(batches, number, given),
+                {name: tf.constant(rate, tf.float32) for name, rate in rates.items()},
+            )
         for name, pair in measures.items():
             self._metrics[name].update(tf.nest.map_structure(np.asarray, pair))
         return {name: float(value) for name, value in figures.items()}
@@ -85,15 +102,21 @@ class Session:
         return figures
 
     @contextmanager
-    def for_evaluation(self) -> Iterator[None]:
-        """Within the block the model has its averaged weights, if it keeps any."""
+    def for_evaluation(self, ready: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Within the block the model has its averaged weights, if it keeps any.
+
+        Args:
+            ready: May change those first. A snapshot of this step has the changes too.
+        """
         means = self.updater.averages.means
         live = {name: self.network.weights[name] for name in means}
         raw = variables.read(live)
         try:
             variables.write(live, self._averaged or variables.read(means))
             if self._averaged is None and self._job.trainer.average == "swa":
-                self._measure_statistics()
+                # Snapshots far apart average to weights that none of their statistics suit.
+                self.measure_statistics(self._job.trainer.swa_batches)
+            ready()
             self._averaged = variables.read(live)
             yield
         finally:
@@ -121,22 +144,14 @@ class Session:
         variables.write(self.network.weights, weights)
         variables.write(self._state(), state)
 
-    def _state(self) -> variables.Named:
-        state = {f"raw/{name}": self.network.weights[name] for name in self.updater.averages.means}
-        for metrics in self._metrics.values():
-            state |= metrics.state()
-        return state | self.updater.state()
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Sets the model's variables, and starts the averages anew from them."""
+        self._averaged = None
+        variables.write(self.network.weights, weights)
+        self.updater.averages.restart()
 
-    def _feeds(self, batches: Mapping[str, Arrays], number: int) -> Any:
-        seed, share = self._job.config["seed"], self.runtime.devices.share
-        feeds = {n: with_keys(b, seed, f"model{n}", number, share) for n, b in batches.items()}
-        return tf.nest.map_structure(tf.constant, feeds)
-
-    def _measure_statistics(self) -> None:
-        """Sets batch norm's statistics to their mean over the run's first batches.
-
-        Snapshots far apart average to weights that none of their statistics suit.
-        """
+    def measure_statistics(self, batches: int) -> None:
+        """Sets batch norm's statistics to their mean over the run's first batches."""
         layers, devices = self.network.batch_norms, self.runtime.devices
         momenta = [layer.momentum for layer in layers]
         seen = defaultdict(list)
@@ -144,15 +159,34 @@ class Session:
             for layer in layers:
                 layer.momentum = 0.0  # Each pass then leaves exactly its own batch's statistics.
             streams = feed.streams(self._job, devices.share, accumulate=1)
-            for number in range(self._job.trainer.swa_batches if layers else 0):
-                feeds = self._feeds({name: own[number] for name, own in streams.items()}, number)
+            for number in range(batches if layers else 0):
+                own = {name: streams[name][number] for name in self._job.members}
+                feeds = self._feeds(own, number, {})
                 for name, total in devices.first(self._measure(feeds)).items():
                     seen[name].append(total.numpy())
         finally:
             for layer, momentum in zip(layers, momenta, strict=True):
                 layer.momentum = momentum
-        means = {name: np.mean(totals, 0) / devices.replicas for name, totals in seen.items()}
+        # In float64, so that the statistics of a layer that was not run keep their last bit.
+        means = {
+            name: (np.mean(totals, 0, np.float64) / devices.replicas).astype(np.float32)
+            for name, totals in seen.items()
+        }
         variables.write({name: self.network.statistics[name] for name in means}, means)
+
+    def _state(self) -> variables.Named:
+        state = {f"raw/{name}": self.network.weights[name] for name in self.updater.averages.means}
+        for metrics in self._metrics.values():
+            state |= metrics.state()
+        return state | self.updater.state()
+
+    def _feeds(
+        self, batches: Mapping[str, Arrays], number: int, given: Mapping[str, np.ndarray]
+    ) -> Any:
+        seed, share = self._job.config["seed"], self.runtime.devices.share
+        feeds = {n: with_keys(b, seed, f"model{n}", number, share) for n, b in batches.items()}
+        feeds[GIVEN] = {name: np.stack([array] * share.count) for name, array in given.items()}
+        return tf.nest.map_structure(tf.constant, feeds)
 
     def _forward_only(self, feeds: Mapping[str, Any]) -> dict[str, tf.Tensor]:
         for name, part in self.network.parts.items():

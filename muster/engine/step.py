@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from muster.contracts import Batch, ConfigError, Gradients, Losses, Trainer, keras, tf
+from muster.contracts.errors import suggest
 from muster.contracts.seeds import seeded, stream
 from muster.data.pipeline import Arrays, Share
 from muster.engine import tracing
-from muster.engine.network import Network, Part
+from muster.engine.job import OWN, RESERVED
+from muster.engine.member import prefix
+from muster.engine.network import Network
+from muster.engine.objective import Batches, Objective
 from muster.engine.runtime import Runtime
 from muster.engine.update import Updater
 
-Batches = Mapping[str, Batch]
-"""A micro-batch of each member that takes part in the step."""
+GIVEN = "/given"
+"""The driver's arrays among a step's feeds. No member can have this name."""
 
 
 def with_keys(batch: Arrays, seed: int, name: str, position: int, share: Share) -> dict[str, Any]:
@@ -41,62 +46,88 @@ class TrainStep:
     runtime: Runtime
     measured: frozenset[str]
 
-    def __call__(self, feeds: Mapping[str, Any], rate: tf.Tensor) -> tuple[Any, Any]:
+    def __call__(self, feeds: Mapping[str, Any], rates: Mapping[str, tf.Tensor]) -> tuple[Any, Any]:
         """Returns the figures to log, and each member's labels and predictions."""
         devices = self.runtime.devices
-        self.updater.rate.assign(rate)
+        for name, rate in rates.items():
+            self.updater.rates[name].assign(rate)
         figures, measures = devices.run(self._on_replica, feeds)
         return devices.first(figures), devices.gather(measures)
 
     def _on_replica(self, feeds: Mapping[str, Any]) -> tuple[Any, Any]:
-        step = ReplicaStep(self, feeds)
-        tracing.call(self.trainer.step, step)
-        if "gradient_norm" not in step.figures or "loss" not in step.figures:
-            raise ConfigError(
-                "A trainer's step must call `gradients`, with update_stats, and `apply`."
-            )
-        return step.figures, step.measures
+        shared = _Shared(feeds)
+        tracing.call(self.trainer.step, ReplicaStep(self, shared, OWN))
+        for name in self.updater.roles:
+            if not {f"{prefix(name)}gradient_norm", f"{prefix(name)}loss"} <= shared.figures.keys():
+                raise ConfigError(
+                    "A trainer's step must call `gradients`, with update_stats, and `apply`"
+                    + (f", on step.action({name!r}) too." if name else ".")
+                )
+        if scale := self.updater.loss_scale:
+            shared.figures["loss_scale"] = tf.identity(scale.factor)
+            scale.update(tf.reduce_all(tf.math.is_finite(shared.norms)))
+        return shared.figures, shared.measures
+
+
+@dataclass
+class _Shared:
+    """What the updates of one step have in common, on one replica."""
+
+    feeds: Mapping[str, Any]
+    objectives: dict[bool, Objective] = field(default_factory=dict)
+    figures: dict[str, tf.Tensor] = field(default_factory=dict)
+    measures: dict[str, Any] = field(default_factory=dict)
+    norms: list[tf.Tensor] = field(default_factory=list)
 
 
 class ReplicaStep:
-    """One replica's part in a step: the two primitives that a trainer composes.
+    """One replica's part in an update: the two primitives that a trainer composes.
 
     A loss function gets a lone task's batch. Under a task group it gets a batch for each member
     that takes part, by name, and returns losses named as `member/loss`.
     """
 
-    def __init__(self, owner: TrainStep, feeds: Mapping[str, Any]) -> None:
-        self.figures: dict[str, tf.Tensor] = {}
-        self.measures: dict[str, Any] = {}
+    def __init__(self, owner: TrainStep, shared: _Shared, name: str) -> None:
         self._owner, self._network, self._devices = owner, owner.network, owner.runtime.devices
-        self._parts = {name: part for name, part in owner.network.parts.items() if name in feeds}
+        self._shared, self._role = shared, owner.updater.roles[name]
+        reserved = self._role.reserved
+        if reserved not in shared.objectives:
+            feeds = {"": shared.feeds[RESERVED]} if reserved else shared.feeds
+            shared.objectives[reserved] = Objective(
+                owner.trainer, owner.network, owner.runtime, feeds
+            )
+        self._objective = shared.objectives[reserved]
+        self._parts = self._objective.parts
         self._latest_measures: dict[str, Any] = {}
-        self._pieces = owner.trainer.accumulate * self._devices.replicas
-        self._keys = [keys[1] for keys in tf.unstack(feeds[next(iter(self._parts))]["keys"])]
-        self._batches: list[dict[str, Batch]] = [{} for _ in self._keys]
-        for name, part in self._parts.items():
-            targets = tracing.compiled(self._targets(part), owner.runtime)
-            for i, batches in enumerate(self._batches):
-                given = {field: rows[i] for field, rows in feeds[name]["batch"].items()}
-                batches[name] = targets(given, feeds[name]["keys"][i, 0])
-        self._divisors = {name: self._count(part) for name, part in self._parts.items()}
+        trainable = self._network.trainable_of(self._parts).items()
+        self.variables: Sequence[tf.Variable] = [v for n, v in trainable if n in self._role.names]
+        self.model: keras.Model = next(iter(self._parts.values())).model
+        self.rate: tf.Tensor = tf.identity(owner.updater.rates[name])
+        self.given: Batch = shared.feeds[GIVEN]
 
-    @property
-    def model(self) -> keras.Model:
-        return next(iter(self._parts.values())).model
+    def action(self, name: str) -> ReplicaStep:
+        known = [other for other in self._owner.updater.roles if other != OWN]
+        if name not in known:
+            raise ConfigError(f"The trainer's `actions` has no {name!r}.{suggest(name, known)}")
+        return ReplicaStep(self._owner, self._shared, name)
 
     def task_losses(self, batch: Any) -> Losses:
         named: dict[str, tf.Tensor] = {}
         for name, part in self._parts.items():
             task, own = part.task, batch[name] if name else batch
             outputs = tracing.forward(task, part.model, own, training=True)
-            if name in self._owner.measured:
+            if name in self._owner.measured and self._role.name == OWN:
                 self._latest_measures[name] = tracing.call(
                     task.postprocess, part.model, own, outputs
                 )
             losses = tracing.checked_losses(tracing.call(task.losses, own, outputs), own, task)
             named |= {part.member.prefix + key: values for key, values in losses.items()}
-        return named
+        if stray := self._role.losses - named.keys():
+            raise ConfigError(
+                f"The action {self._role.name!r} minimises a loss {min(stray)!r}, but the task "
+                f"has only {list(named)}."
+            )
+        return {name: values for name, values in named.items() if self._role.minimises(name)}
 
     def gradients(
         self,
@@ -104,15 +135,15 @@ class ReplicaStep:
         variables: Sequence[tf.Variable] | None = None,
         update_stats: bool = True,
     ) -> Gradients:
-        own = self._network.trainable_of(self._parts).values()
-        sources = list(own if variables is None else variables)
-        statistics = list(self._network.statistics_of(self._parts).values())
-        before = [] if update_stats else [tf.identity(variable) for variable in statistics]
+        sources = list(self.variables if variables is None else variables)
+        statistics = self._network.statistics_of(self._parts)
+        moving = self._role.names if update_stats else frozenset()
+        held = [(v, tf.identity(v)) for name, v in statistics.items() if name not in moving]
         backward = self._reusable(lambda batch, key: self._backward(loss_fn, sources, batch, key))
 
         sums: Any = None
         measures = []
-        for batches, key in zip(self._batches, self._keys, strict=True):
+        for batches, key in zip(self._objective.batches, self._objective.keys, strict=True):
             # One after another, or accumulating would save no memory.
             with tf.control_dependencies(tf.nest.flatten(sums) if sums else []):
                 *piece, measure = backward(*tf.nest.map_structure(tf.identity, (batches, key)))
@@ -121,35 +152,29 @@ class ReplicaStep:
         gradients, losses = self._devices.total(sums)
 
         if update_stats:
-            self.figures |= losses
-            self.measures = tf.nest.map_structure(lambda *rows: tf.concat(rows, 0), *measures)
-            self._equalise(statistics)
-        for variable, value in zip(statistics, before, strict=False):
+            self._shared.figures |= {prefix(self._role.name) + k: v for k, v in losses.items()}
+            self._shared.measures |= tf.nest.map_structure(
+                lambda *rows: tf.concat(rows, 0), *measures
+            )
+            self._equalise([v for name, v in statistics.items() if name in moving])
+        for variable, value in held:
             variable.assign(value)
         scale = self._owner.updater.loss_scale
         return [
             (g / scale.factor if scale else g, sources[i]) for i, g in sorted(gradients.items())
         ]
 
-    def apply(self, gradients: Gradients) -> None:
-        self.figures |= self._owner.updater.apply(gradients)
+    def apply(self, gradients: Gradients, active: tf.Tensor | None = None) -> None:
+        norm, figures = self._owner.updater.apply(self._role.name, gradients, active)
+        self._shared.norms.append(norm)
+        self._shared.figures |= {f"{prefix(self._role.name)}gradient_norm": norm, **figures}
 
-    @staticmethod
-    def _targets(part: Part) -> Callable[[Batch, tf.Tensor], Batch]:
-        def targets(batch: Batch, key: tf.Tensor) -> Batch:
-            with seeded(key):
-                return dict(tracing.call(part.task.targets, part.model, batch, training=True))
-
-        return targets
-
-    def _count(self, part: Part) -> dict[str, tf.Tensor]:
-        """What each counted loss is divided by, summed out here since XLA cannot all-reduce."""
-        counts = [tracing.call(part.task.counts, b[part.member.name]) for b in self._batches]
-        sums = {
-            name: sum(tf.reduce_sum(tf.cast(c[name].per_example, tf.float32)) for c in counts)
-            for name in counts[0]
-        }
-        return {name: n + counts[0][name].plus for name, n in self._devices.total(sums).items()}
+    @contextmanager
+    def trial(self, gradients: Gradients) -> Iterator[None]:
+        earlier = self._owner.updater.try_out(self._role.name, gradients)
+        yield
+        for variable, value in earlier:
+            variable.assign(value)
 
     def _reusable(self, function: Callable[..., Any]) -> Any:
         """Traces the function once for all micro-batches, where replicas need not meet in it."""
@@ -173,49 +198,15 @@ class ReplicaStep:
             split = {
                 name: self._devices.partitioned(b, training=True) for name, b in batches.items()
             }
-            shares = self._shares(tracing.call(loss_fn, split.get("", split)), batches)
+            losses = tracing.call(loss_fn, split.get("", split))
+            shares = self._objective.shares(losses, batches, self._role)
             objective = shares["loss"] * scale.factor if scale else shares["loss"]
         found = tape.gradient(objective, sources)
         gradients = {i: tf.convert_to_tensor(g) for i, g in enumerate(found) if g is not None}
         if not gradients:
-            raise ConfigError("The loss does not depend on any trainable variable.")
+            whose = f" of the action {self._role.name!r}" * (self._role.name != OWN)
+            raise ConfigError(f"The loss does not depend on any trainable variable{whose}.")
         return gradients, shares, self._latest_measures
-
-    def _shares(self, losses: Losses, batches: Batches) -> dict[str, tf.Tensor]:
-        """Parts that add up, over micro-batches and replicas, to the whole batch's losses."""
-        shares: dict[str, tf.Tensor] = {}
-        total = tf.constant(0.0)
-        for name, part in self._parts.items():
-            start = part.member.prefix
-            own = {k.removeprefix(start): v for k, v in losses.items() if k.startswith(start)}
-            means = self._means(part, own, batches[name])
-            weights = part.task.loss_weights()
-            subtotal = sum((weights.get(k, 1.0) * v for k, v in means.items()), tf.constant(0.0))
-            shares |= {f"{start}loss": subtotal} | {f"{start}loss/{k}": v for k, v in means.items()}
-            # A member that trains alone in its step has had its weight in being drawn.
-            total += subtotal * (part.member.weight if len(self._parts) > 1 else 1.0)
-        for name, penalty in self._penalties().items():
-            shares[f"loss/{name}"] = penalty / self._pieces
-            total += shares[f"loss/{name}"]
-        return shares | {"loss": total}
-
-    def _means(self, part: Part, losses: Losses, batch: Batch) -> dict[str, tf.Tensor]:
-        divisors = self._divisors[part.member.name]
-        if stray := divisors.keys() - losses.keys():
-            raise ConfigError(f"The task counts a loss {min(stray)!r}, but has {list(losses)}.")
-        examples = float(batch["index"].shape[0] * self._pieces)
-        return {
-            name: tf.math.divide_no_nan(tf.reduce_sum(values), divisors.get(name, examples))
-            for name, values in tracing.checked_losses(losses, batch, part.task).items()
-        }
-
-    def _penalties(self) -> dict[str, tf.Tensor]:
-        trainer, found = self._owner.trainer, {}
-        if own := self._network.penalties(self._parts):
-            found["regularization"] = sum(tf.reduce_mean(tf.cast(x, tf.float32)) for x in own)
-        if trainer.l2 and (decayed := self._network.decayed(self._parts, trainer.l2_exclude)):
-            found["l2"] = trainer.l2 * sum(map(tf.nn.l2_loss, decayed))
-        return found
 
     def _equalise(self, statistics: list[tf.Variable]) -> None:
         """Gives all replicas the same statistics, so that one replica's state is the run's."""

@@ -64,8 +64,13 @@ def forward(task: Task, model: keras.Model, batch: Batch, *, training: bool) -> 
     return tf.nest.map_structure(widen, call(task.forward, model, batch, training=training))
 
 
-def checked_losses(losses: Losses, batch: Batch, task: Task) -> dict[str, tf.Tensor]:
-    """The losses as float32, or an error unless each has one value per example."""
+def checked_losses(
+    losses: Losses, batch: Batch, task: Task, expected: Callable[[str], bool] = lambda _: True
+) -> dict[str, tf.Tensor]:
+    """The losses as float32, or an error unless each has one value per example.
+
+    Of the losses that the task weights, those that are `expected` must be among them.
+    """
     if not isinstance(losses, Mapping):
         raise ConfigError('Losses must be named: return a dict, such as {"error": values}.')
     size = batch["index"].shape[0]
@@ -77,7 +82,7 @@ def checked_losses(losses: Losses, batch: Batch, task: Task) -> dict[str, tf.Ten
                 f"The loss {name!r} has the shape {values.shape}, but must have one value per "
                 f"example: ({size},). The engine takes the mean."
             )
-    if stray := task.loss_weights().keys() - losses.keys():
+    if stray := set(filter(expected, task.loss_weights())) - losses.keys():
         raise ConfigError(f"The task weights a loss {min(stray)!r}, but has only {list(losses)}.")
     return {name: tf.cast(values, tf.float32) for name, values in losses.items()}
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import json
 from collections.abc import Mapping
 from typing import Any
 
+from muster.contracts import ConfigError, DataError
+from muster.contracts.seeds import stream
 from muster.data.pipeline import Arrays
+from muster.data.splits import divided
 from muster.data.streams import Stream
 from muster.engine.job import Job
 from muster.engine.member import Member, member_configs
@@ -41,7 +45,7 @@ class Warm:
             members[name] = Member.for_training(name, own, self._data[keys[name]])
         if any(isinstance(split, Stream) for m in members.values() for split in m.splits.values()):
             self._data = {}  # A tf.data.Dataset remembers how often it has shuffled.
-        return Job(config, members)
+        return _with_reserved(Job(config, members))
 
     def session(self, job: Job, runtime: Runtime) -> Session:
         """A session as it is before any weights are loaded or steps taken.
@@ -59,3 +63,22 @@ class Warm:
             self._key, self._session = key, Session(job, runtime)
             self._untrained = self._session.raw_snapshot()
         return self._session
+
+
+def _with_reserved(job: Job) -> Job:
+    """The job with a split `reserved`, taken from its training data, if its trainer asks."""
+    if not (share := job.trainer.reserved()):
+        return job
+    trainer = f"trainer={job.config['trainer']['name']}"
+    if len(job.members) > 1 or job.fed or not 0 < share < 1:
+        raise ConfigError(f"{trainer} can reserve only a share below 1 of a single task's data.")
+    member = job.members[""]
+    train = member.splits["train"]
+    if isinstance(train, Stream) or len(train) < 2:
+        raise DataError(
+            f"{trainer} sets part of the training data aside, so that must be two or more "
+            "examples, and no tf.data.Dataset."
+        )
+    kept, reserved = divided(train, share, stream(job.config["data"]["holdout_seed"], "reserved"))
+    splits = {**member.splits, "train": kept, "reserved": reserved}
+    return Job(job.config, {"": dataclasses.replace(member, splits=splits)})

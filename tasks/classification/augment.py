@@ -1,4 +1,4 @@
-"""Crops, flips and RandAugment for one image, on the host."""
+"""Crops, shifts, cutout and RandAugment for one image, on the host."""
 
 from __future__ import annotations
 
@@ -40,6 +40,23 @@ def cropped(
     start = (1 - share) * (rng.random(2) if rng else 0.5)
     (top, left), (bottom, right) = np.minimum([start, start + share], 1) * image.size[::-1]
     return image.resize((size[1], size[0]), _BILINEAR, (left, top, right, bottom))
+
+
+def shifted(pixels: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
+    """A crop of the same size from the image with a black border of `most` pixels."""
+    top, left = rng.integers(2 * most + 1, size=2)
+    padded = np.pad(pixels, [(most, most), (most, most), (0, 0)])
+    return padded[top : top + pixels.shape[0], left : left + pixels.shape[1]]
+
+
+def cut_out(pixels: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    """A copy with a grey patch whose centre is anywhere, so that the edge may cut it short."""
+    sides = np.maximum(np.round(share * np.array(pixels.shape[:2])).astype(int), 1)
+    start = rng.integers(pixels.shape[:2]) - sides // 2
+    (top, left), (bottom, right) = np.maximum(start, 0), start + sides
+    covered = pixels.copy()
+    covered[top:bottom, left:right] = _GREY[0]
+    return covered
 
 
 def rand_augment(

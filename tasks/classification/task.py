@@ -24,12 +24,13 @@ from muster.contracts import (
     keras,
     tf,
 )
-from muster.contracts.bounds import Decay, Natural, NonNegative
+from muster.contracts.bounds import Decay, Fraction, Natural, NonNegative
 from muster.contracts.errors import some, suggest
 from muster.data import images
 from muster.registry import register
 from muster.tasks.classification import augment, mixing
 from muster.tasks.labels import losses, metrics, pictures
+from muster.tasks.labels.heads import heads
 from muster.tasks.labels.rows import as_row
 
 Share = Annotated[float, Gt(0), Le(1)]
@@ -62,6 +63,10 @@ class Classification(Task):
         randaugment_magnitude: Their strength.
         mixup: Blend pairs of examples, by a share drawn from Beta(mixup, mixup). 0 is off.
         cutmix: The same, but paste a patch of that share. With both, batches take turns by chance.
+        shift: Move each training image by up to this many pixels each way, with black behind it.
+        cutout: Side of a grey square at a random place in each training image, as a share of the
+            image's sides.
+        auxiliary_weight: Factor on the same loss of a model's output named `auxiliary`.
     """
 
     scores: ClassVar[Mapping[str, Literal["max", "min"]]] = {
@@ -80,6 +85,9 @@ class Classification(Task):
     randaugment_magnitude: Annotated[float, Ge(0), Le(10)] = 5.0
     mixup: NonNegative = 0.0
     cutmix: NonNegative = 0.0
+    shift: Natural = 0
+    cutout: Fraction = 0.0
+    auxiliary_weight: NonNegative = 0.4
 
     def __post_init__(self) -> None:
         if not self.randaugment and self.randaugment_magnitude != type(self).randaugment_magnitude:
@@ -96,12 +104,14 @@ class Classification(Task):
             given.dtype == np.uint8 and given.ndim == 3
         )
         facts = {"labels": "single", "pixels": is_image, **spec.facts}
-        for name in ("flip", "min_crop", "eval_crop", "randaugment", "cutmix"):
+        for name in ("flip", "min_crop", "eval_crop", "randaugment", "cutmix", "shift", "cutout"):
             if not facts["pixels"] and getattr(self, name) not in (
                 getattr(type(self), name),
                 False,
             ):
                 raise ConfigError(f"task.{name}: this needs 8-bit images, and the data has none.")
+        if self.shift and self.shift >= min(spec.input_shape[:2]):
+            raise ConfigError(f"task.shift={self.shift}: the images are {spec.input_shape[:2]}.")
         if facts["labels"] == "multi":
             facts["monitor"] = "mean_pr_auc"
         if self.class_weights == "balanced" and "class_counts" not in facts:
@@ -111,7 +121,9 @@ class Classification(Task):
         return dataclasses.replace(spec, facts=facts)
 
     def for_model(self, model: keras.Model, spec: DataSpec, sample: Batch) -> Task:
-        outputs = self.forward(model, sample, training=False)
+        outputs, auxiliary = heads(super().forward(model, sample, training=False))
+        if auxiliary is None and self.auxiliary_weight != type(self).auxiliary_weight:
+            raise ConfigError("task.auxiliary_weight: the model has no output named `auxiliary`.")
         shape = tf.nest.map_structure(lambda output: output.shape, outputs)
         if tf.nest.is_nested(outputs) or shape[1:] != (len(spec.classes),):
             raise ConfigError(
@@ -131,6 +143,10 @@ class Classification(Task):
     def prepare(self, example: Example, spec: DataSpec, rng: np.random.Generator | None) -> Example:
         given = example["input"]
         prepared = {"input": self._image(given, spec, rng) if spec.facts["pixels"] else given}
+        if rng and self.shift:
+            prepared["input"] = augment.shifted(prepared["input"], self.shift, rng)
+        if rng and self.cutout:
+            prepared["input"] = augment.cut_out(prepared["input"], self.cutout, rng)
         if rng and (self.mixup or self.cutmix):
             prepared["mix"] = mixing.draw(self.mixup, self.cutmix, rng)
         return prepared | {"label": as_row(example["label"], len(spec.classes))}
@@ -146,13 +162,16 @@ class Classification(Task):
             "share": share,
         }
 
-    def losses(self, batch: Batch, outputs: tf.Tensor) -> Losses:
-        entropy = losses.sigmoid_entropy if self._multi else losses.softmax_entropy
-        loss = entropy(batch["label"], outputs, self.label_smoothing, self._weights())
-        if "other" in batch:
-            other = entropy(batch["other"], outputs, self.label_smoothing, self._weights())
-            loss = batch["share"] * loss + (1 - batch["share"]) * other
-        return {"class": loss}
+    def forward(self, model: keras.Model, batch: Batch, *, training: bool) -> Any:
+        outputs = super().forward(model, batch, training=training)
+        return outputs if training else heads(outputs)[0]
+
+    def losses(self, batch: Batch, outputs: Any) -> Losses:
+        logits, auxiliary = heads(outputs)
+        found = {"class": self._entropy(batch, logits)}
+        if auxiliary is not None:
+            found["auxiliary_class"] = self.auxiliary_weight * self._entropy(batch, auxiliary)
+        return found
 
     def metrics(self, *, training: bool) -> Metrics:
         if training and (self._multi or self.mixup or self.cutmix):
@@ -163,8 +182,9 @@ class Classification(Task):
             else metrics.single_label(training=training)
         )
 
-    def postprocess(self, model: keras.Model, batch: Batch, outputs: tf.Tensor) -> tuple[Any, Any]:
-        return batch["label"], tf.sigmoid(outputs) if self._multi else tf.nn.softmax(outputs)
+    def postprocess(self, model: keras.Model, batch: Batch, outputs: Any) -> tuple[Any, Any]:
+        logits = heads(outputs)[0]
+        return batch["label"], tf.sigmoid(logits) if self._multi else tf.nn.softmax(logits)
 
     def picture(self, example: Example, prediction: Any, spec: DataSpec) -> np.ndarray | None:
         if not spec.facts["pixels"]:
@@ -176,6 +196,14 @@ class Classification(Task):
     @property
     def _multi(self) -> bool:
         return bool(self.known.facts["labels"] == "multi")
+
+    def _entropy(self, batch: Batch, logits: tf.Tensor) -> tf.Tensor:
+        entropy = losses.sigmoid_entropy if self._multi else losses.softmax_entropy
+        loss = entropy(batch["label"], logits, self.label_smoothing, self._weights())
+        if "other" in batch:
+            other = entropy(batch["other"], logits, self.label_smoothing, self._weights())
+            loss = batch["share"] * loss + (1 - batch["share"]) * other
+        return loss
 
     def _weights(self) -> tf.Tensor | None:
         if self.class_weights == "balanced":

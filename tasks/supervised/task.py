@@ -22,6 +22,7 @@ from muster.contracts import (
 from muster.contracts.bounds import NonNegative
 from muster.data.pairs import part_of
 from muster.registry import register
+from muster.tasks.labels.heads import heads
 from muster.tasks.labels.losses import are_probabilities
 from muster.tasks.supervised import compiled, named
 
@@ -81,7 +82,7 @@ class Supervised(Task):
         if is_compiled and type(model.optimizer).__name__ != "RMSprop":  # Keras's default
             log.warning("The compiled optimizer is not used. Choose one with optimizer=NAME.")
         supplies = is_compiled or hasattr(model, "supplied_losses") or adds
-        main = _heads(outputs)[0]
+        main = heads(outputs)[0]
         fallback = () if supplies or self.loss != "auto" else (_usual_loss(main, spec),)
         losses = _names(self.loss, fallback)
         if self.ignore_label is not None and not losses:
@@ -94,12 +95,12 @@ class Supervised(Task):
             ("accuracy",) if spec.classes and not is_compiled and self.ignore_label is None else ()
         )
         metrics = _names(self.metric, accuracy)
-        two_heads = _heads(outputs)[1] is not None
+        two_heads = heads(outputs)[1] is not None
         if not two_heads and self.auxiliary_weight != type(self).auxiliary_weight:
             raise ConfigError("task.auxiliary_weight: the model has no output named `auxiliary`.")
         functions = {name: named.loss(name) for name in losses}
         names = None if two_heads else model.output_names
-        own = compiled.CompiledLosses(model, names, _heads(outputs)[0]) if is_compiled else None
+        own = compiled.CompiledLosses(model, names, heads(outputs)[0]) if is_compiled else None
         return self.knowing(_Known(model, own, functions, metrics, adds, two_heads, names))
 
     def forward(self, model: keras.Model, batch: Batch, *, training: bool) -> Any:
@@ -116,7 +117,7 @@ class Supervised(Task):
 
     def losses(self, batch: Batch, outputs: Mapping[str, Any]) -> Losses:
         _, labels, weights = _parts(batch)
-        main, auxiliary = _heads(outputs["model"])
+        main, auxiliary = heads(outputs["model"])
         found = self._of_head(labels, main, weights)
         if auxiliary is not None:
             second = self._of_head(labels, auxiliary, weights).items()
@@ -133,8 +134,8 @@ class Supervised(Task):
             return {}
         kept = tf.cast(_parts(batch)[1] != self.ignore_label, tf.float32)
         count = Count(tf.reduce_sum(tf.reshape(kept, [kept.shape[0], -1]), axis=1))
-        heads = ["", "auxiliary_"] if self.known.two_heads else [""]
-        return {head + name: count for head in heads for name in self.known.losses}
+        starts = ["", "auxiliary_"] if self.known.two_heads else [""]
+        return {start + name: count for start in starts for name in self.known.losses}
 
     def metrics(self, *, training: bool) -> Metrics:
         found: dict[str, HostMetric] = {}
@@ -157,7 +158,7 @@ class Supervised(Task):
     ) -> tuple[Any, Any]:
         _, labels, weights = _parts(batch)
         given = {"labels": labels} | ({} if weights is None else {"weights": weights})
-        return given, _heads(outputs["model"])[0]
+        return given, heads(outputs["model"])[0]
 
     def _of_head(self, labels: Any, outputs: Any, weights: Any) -> dict[str, tf.Tensor]:
         found = {}
@@ -210,17 +211,6 @@ def _parts(batch: Batch) -> tuple[Any, Any, Any]:
     if features is None:
         features = {k: v for k, v in batch.items() if k not in ("index", "label", "weight")}
     return features, features if labels is None else labels, weights
-
-
-def _heads(outputs: Any) -> tuple[Any, Any]:
-    """The main output, and the auxiliary one or None."""
-    if not isinstance(outputs, Mapping) or "auxiliary" not in outputs:
-        return outputs, None
-    if len(outputs) != 2:
-        raise ConfigError("Beside `auxiliary`, the model must have exactly one other output.")
-    return next(value for name, value in outputs.items() if name != "auxiliary"), outputs[
-        "auxiliary"
-    ]
 
 
 def _adds_losses(model: keras.Model) -> bool:

@@ -1,0 +1,169 @@
+"""A session that is fed by its caller: the engine's side of `muster.Learner`."""
+
+from __future__ import annotations
+
+import logging
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from muster.contracts import (
+    Batch,
+    ConfigError,
+    Data,
+    DataError,
+    DataSpec,
+    Example,
+    Examples,
+    FedTask,
+    Losses,
+    Predict,
+    Trainer,
+    keras,
+)
+from muster.contracts.errors import some
+from muster.data.pipeline import Arrays
+from muster.engine import fed, resume, runtime, tracing, variables
+from muster.engine.job import OWN, Job
+from muster.engine.member import Member
+from muster.engine.progress import Progress
+from muster.engine.session import Session
+from muster.engine.start import load_starting_weights
+from muster.registry import entries
+
+_WEIGHT = "/weight"
+
+log = logging.getLogger("muster")
+
+
+@dataclass(frozen=True)
+class _Declared(FedTask):
+    """The first input feeds the model, and the caller's function gives the losses."""
+
+    first: str
+    loss: Callable[[Batch, Any], Any]
+
+    def forward(self, model: keras.Model, batch: Batch, *, training: bool) -> Any:
+        return model(batch[self.first], training=training)
+
+    def losses(self, batch: Batch, outputs: Any) -> Losses:
+        own = {name: rows for name, rows in batch.items() if name not in ("index", _WEIGHT)}
+        found = tracing.call(self.loss, own, outputs)
+        named = found if isinstance(found, Mapping) else {"main": found}
+        checked = tracing.checked_losses(named, batch, self)
+        return {name: values * batch[_WEIGHT] for name, values in checked.items()}
+
+    def evaluate(self, predict: Predict, spec: DataSpec, examples: Examples) -> dict[str, float]:
+        raise ConfigError("A learner has no data to evaluate on.")
+
+
+class FedSession:
+    """Builds the model at once, and takes a step for each batch that it is given.
+
+    Args:
+        config: Validated.
+        spec: For the model.
+        example: Declares the fields. The first feeds the model.
+        loss: Of a batch and the model's outputs.
+    """
+
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        spec: DataSpec,
+        example: Example,
+        loss: Callable[[Batch, Any], Any],
+    ) -> None:
+        trainer = entries.build(config, "trainer")
+        if type(trainer).driver is not Trainer.driver or trainer.reserved():
+            name = config["trainer"]["name"]
+            raise ConfigError(f"trainer={name} needs a whole run, which a learner is not.")
+        self._runtime = runtime.resolve(config, trainer)
+        self._first = next(iter(example))
+        splits = {"train": [example], "validation": [example]}
+        member = Member("", config, _Declared(self._first, loss), Data(spec, splits), splits)
+        sized = {**config["trainer"], "batch_size": self._runtime.devices.replicas}
+        job = Job({**config, "trainer": sized}, {"": member})
+        self._job = resume.resolved(job, self._runtime.threads)
+        self._fields, self._rates = fed.Fields(member), self._job.rates()
+        self.progress = Progress()
+        with runtime.holding(self._runtime), _sparing_global_generators():
+            self._session = Session(self._job, self._runtime)
+            load_starting_weights(self._job, self._session)
+
+    def update(self, given: Mapping[str, Any]) -> dict[str, float]:
+        """Takes one step, and returns its figures."""
+        arrays, step = self._fields.checked(given), self.progress.step
+        accumulate, share = self._job.trainer.accumulate, self._runtime.devices.share
+        batch = fed.dealt(arrays, accumulate, share)
+        # Repeated rows weigh nothing, and the others so much that the mean is over them alone.
+        real = np.float32(batch["index"][0].size * share.total / len(arrays[self._first]))
+        batch[_WEIGHT] = np.where(batch["index"] < 0, np.float32(0), real)
+        rates = {name: rate(step) for name, rate in self._rates.items()}
+        if step == self._rates[OWN].length and not rates[OWN]:
+            log.warning(
+                "The schedule has ended, and the learning rate is 0 from now on. Set its length "
+                "with trainer.steps."
+            )
+        with runtime.holding(self._runtime):
+            if not self._session.traced:
+                self._session.trace({"": batch}, {})
+            figures = self._session.step({"": batch}, step, rates, {})
+        self.progress.add_step(figures, [""])
+        return figures | {f"{name}/learning_rate".lstrip("/"): x for name, x in rates.items()}
+
+    def predict(self, inputs: Any) -> Any:
+        batch = self._fields.checked({self._first: inputs}, [self._first])
+        with runtime.holding(self._runtime), self._session.for_evaluation():
+            return self._session.predict(batch)
+
+    def get_weights(self) -> Arrays:
+        with self._session.for_evaluation():
+            return variables.read(self._session.network.weights)
+
+    def set_weights(self, given: Mapping[str, Any]) -> None:
+        self._session.set_weights(_fitting(given, variables.read(self._session.network.weights)))
+
+    def get_state(self) -> Arrays:
+        """All that is not in `get_weights`, and decides what later steps do."""
+        return self._session.snapshot()[1] | {"steps": np.array(self.progress.step)}
+
+    def restore(self, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        weights, state = _fitting(weights, self.get_weights()), _fitting(state, self.get_state())
+        self._session.restore(weights, state)
+        self.progress = Progress(step=int(state["steps"]))
+
+
+def _fitting(given: Mapping[str, Any], own: Arrays) -> Arrays:
+    """The arrays in the types of their counterparts, or an error before any is used."""
+    if not isinstance(given, Mapping):
+        raise DataError(f"Weights are a dict of arrays by name, not {type(given).__name__}.")
+    if missing := [name for name in own if name not in given]:
+        raise DataError(f"The weights lack {some(missing)}.")
+    if stray := [name for name in given if name not in own]:
+        raise DataError(f"The learner has no {some(stray)}.")
+    arrays = {name: np.asarray(given[name]) for name in own}
+    for name, array in arrays.items():
+        if array.shape != own[name].shape or array.dtype.kind != own[name].dtype.kind:
+            raise DataError(
+                f"{name} is {array.dtype} of the shape {array.shape}, but must be "
+                f"{own[name].dtype} of the shape {own[name].shape}."
+            )
+        if not np.isfinite(array).all():
+            raise DataError(f"{name} holds a value that is not finite.")
+    return {name: array.astype(own[name].dtype) for name, array in arrays.items()}
+
+
+@contextmanager
+def _sparing_global_generators() -> Iterator[None]:
+    """Keras seeds Python's and NumPy's generators with its own, and the caller may use those."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
