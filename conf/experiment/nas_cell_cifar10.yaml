@@ -1,0 +1,25 @@
+# @package _global_
+# The published recipe for training a genotype anew. Add data.path and model.genotype.
+defaults:
+  - override /task: classification
+  - override /model: nas_cell
+  - override /optimizer: sgd
+  - _self_
+
+task:
+  flip: true
+  shift: 4
+  cutout: 0.5
+model:
+  cells: 20
+  channels: 36
+  auxiliary_width: 768
+optimizer:
+  learning_rate: 0.025
+schedule:
+  warmup_steps: 0
+  whole_epochs: true
+trainer:
+  epochs: 600
+  batch_size: 96
+  checkpoint_every: 2000
