@@ -31,6 +31,13 @@ def takes_text(key: str) -> bool:
     return bool(found) and all(values.is_text(param.hint) for param in found)
 
 
+def is_section(key: str) -> bool:
+    """Whether the key holds a whole entry, such as a second optimizer, in any entry that has it."""
+    group, _, name = key.rpartition(".")
+    found = entries.of_kind(group).values() if group in GROUPS else ()
+    return any(sections.is_section(e.params[name].hint) for e in found if name in e.params)
+
+
 def flatten(config: Mapping[str, Any]) -> Config:
     """The config by dotted key. A setting that is itself a mapping stays whole."""
     flat: Config = {}

@@ -85,7 +85,7 @@ def supernet(
 @register.model(
     defaults={
         "task.cutout": 0.25,
-        "trainer.steps": 1500,
+        "trainer.steps": 1000,
         "trainer.clip_norm": 5.0,
         "trainer.l2": 3e-4,
     }

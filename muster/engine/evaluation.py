@@ -57,7 +57,7 @@ class Evaluator:
         Args:
             on_batch: Told a member's batches done, and their number. It may raise, to break off.
             limit: For a trial run, whose figures mean nothing.
-            split: In place of the evaluator's own.
+            split: In place of the evaluator's own, and without pictures.
         """
         parts = [member.evaluate(split or self._split, on_batch, limit) for member in self._members]
         return Evaluation(
@@ -90,6 +90,7 @@ class _OfMember:
         self._task, self._model = part.task, part.model
         key, self._size = part.member.batch_size(job.trainer, training=False)
         runtime.devices.check_batch(key, self._size)
+        self._drawn = split if job.trainer.pictures else None
         self._splits: dict[str, tuple[EvalBatches, MetricSet]] = {}
         self._measured = bool(self._of_split(split)[1])
         draws = type(part.task).picture is not Task.picture
@@ -120,9 +121,10 @@ class _OfMember:
                             "evaluation."
                         )
                 metrics.update(measures)
-                pictures |= self._draw(batches, measures, number * self._size, real)
+                if split == self._drawn:
+                    pictures |= self._draw(batches, measures, number * self._size, real)
                 on_batch(number + 1, len(numbers))
-        if self._job.trainer.pictures:
+        if split == self._drawn:
             pictures |= metrics.pictures()
         start = self._member.prefix
         totals = {start + name: value for name, value in self._losses(sums, counts).items()}

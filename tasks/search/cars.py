@@ -55,9 +55,9 @@ class CarsTrainer(Search):
 
     population: Annotated[int, Ge(2)] = 8
     paths: PositiveInt = 1
-    warmup_steps: Natural | None = 400
+    warmup_steps: Natural | None = 300
     warmup_epochs: NonNegative | None = None
-    generation_steps: PositiveInt | None = 200
+    generation_steps: PositiveInt | None = 125
     generation_epochs: Positive | None = None
     statistics_batches: PositiveInt = 4
     size_bins: PositiveInt = 4
@@ -203,7 +203,7 @@ def _count(variables: Sequence[Any]) -> int:
     return sum(math.prod(variable.shape) for variable in variables)
 
 
-@register.task(defaults={**DEFAULTS, "trainer": "cars", "trainer.steps": 1500})
+@register.task(defaults={**DEFAULTS, "trainer": "cars", "trainer.steps": 750})
 @dataclass(frozen=True, kw_only=True)
 class Cars(Classification):
     """Searches for cells of several sizes by CARS, and writes them to genotypes/."""

@@ -17,9 +17,10 @@ DEFAULTS = {
     "optimizer": "sgd",
     "schedule": "cosine",
     "trainer.batch_size": 32,
+    "trainer.eval_batch_size": 240,
     "trainer.clip_norm": 5.0,
     "trainer.l2": 3e-4,
-    "trainer.checkpoint_every": 200,
+    "trainer.checkpoint_every": 100,
     "trainer.log_every": 50,
 }
 

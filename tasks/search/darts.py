@@ -116,7 +116,7 @@ class _Genotypes(Driver):
         return files_of(Genotype.strongest(weights, self._model.operations))
 
 
-@register.task(defaults={**DEFAULTS, "trainer": "darts", "trainer.steps": 300})
+@register.task(defaults={**DEFAULTS, "trainer": "darts", "trainer.steps": 200})
 @dataclass(frozen=True, kw_only=True)
 class Darts(Classification):
     """Searches for cells by DARTS, and writes them to genotype.json."""

@@ -10,12 +10,20 @@ from support import TINY_DETECTOR, assert_close, train_toy, weights
 from tensorflow.python.distribute.tpu_strategy import TPUStrategyV2
 
 import muster
-from muster import register, tf
+from muster import FedTask, register, tf
 from muster.engine import hardware, tracing
 from muster.registry import entries
 
 BUILT_IN_TASKS = [n for n, e in entries.of_kind("task").items() if tracing.is_built_in(e.target)]
+TINY_SUPERNET = ["model.nodes=1", "model.channels=2", "trainer.batch_size=4"]
 SMALLER = {
+    "darts": ["task=darts", *TINY_SUPERNET, "model.operations=[none,average_pool_3x3]"],
+    "cars": [
+        "task=cars",
+        *TINY_SUPERNET,
+        "model.operations=[skip,max_pool_3x3]",
+        "trainer.population=2",
+    ],
     "detection": TINY_DETECTOR,
     "classification": ["task=classification", "task.mixup=1", "task.cutmix=1", "model.width=4"],
     "multitask": [
@@ -51,7 +59,8 @@ def test_every_task_compiles_under_xla_with_static_shapes(task, monkeypatch):
     smaller = SMALLER.get(task, [f"task={task}", "trainer.batch_size=4"])
     run = muster.train(*smaller, "trainer.steps=2", "trainer.eval_every=2", "trainer.xla=true")
     assert run["status"] == "completed"
-    assert len(compiled) == 3  # the targets, the gradients and the evaluation
+    # The targets, the gradients and the evaluation, which a fed task makes on the host.
+    assert len(compiled) == (2 if issubclass(entries.find("task", task).target, FedTask) else 3)
     for tensors in compiled.values():
         assert all(t.shape.is_fully_defined() and t.dtype != tf.string for t in tensors)
 

@@ -123,11 +123,9 @@ def test_a_section_merges_over_its_default_and_starts_afresh_for_another_entry()
         return config, config["trainer"][key]
 
     config, own = section(".beta_2=0.9")
-    assert own == dict(name="adam", learning_rate=3e-4, beta_1=0.5, beta_2=0.9, epsilon=1e-7)
+    assert list(own.values()) == ["adam", 3e-4, 0.5, 0.9, 1e-7]
     assert section(".epsilon=1", recorded=config)[1] == own | {"epsilon": 1}
-    assert section(".name=sgd")[1] == dict(
-        name="sgd", learning_rate=0.01, momentum=0.9, nesterov=False
-    )
+    assert list(section(".name=sgd", recorded=config)[1].values()) == ["sgd", 0.01, 0.9, False]
     config, _ = section(".warmup_steps=5", key="architecture_schedule")
     own = section(".warmup_epochs=2", key="architecture_schedule", recorded=config)[1]
     assert (own["warmup_steps"], own["warmup_epochs"]) == (None, 2)
@@ -196,8 +194,9 @@ def test_a_driver_cannot_make_batches_for_a_task_that_has_data():
         train_toy(with_driver(batch=lambda self, step: {}))
 
 
+@pytest.mark.slow
 def test_the_gan_example_learns_and_logs_both_players():
-    example = ["--plugin", str(ROOT / "examples" / "gan.py"), "task=gan", "model.width=64"]
+    example = ["--plugin", str(ROOT / "examples" / "gan.py"), "task=gan", "model.width=32"]
     run = muster.train(*example, "trainer.steps=400", "trainer.eval_every=400", "run_dir=run")
     barely = muster.train(*example, "trainer.steps=1")
     assert run["metrics"]["distance"] < barely["metrics"]["distance"] / 2

@@ -73,7 +73,9 @@ def test_a_generation_is_a_quarter_mutants_a_quarter_crosses_and_half_strangers(
         parents = [owner.get((n, node.tobytes())) for n, node in enumerate(nodes_of(child))]
         kinds[len(set(parents) - {None}), None in parents] += 1
         kept += [8 - parents.count(None)] if len(set(parents) - {None}) == 1 else []
-    assert kinds == {(1, True): 50, (2, False): 50, (0, True): 100}
+    strangers = kinds.pop((0, True))  # One mutant in 256 keeps no node.
+    assert 100 <= strangers <= 102
+    assert kinds == {(1, True): 150 - strangers, (2, False): 50}
     assert 3.4 < np.mean(kept) < 4.6
 
 

@@ -1,5 +1,6 @@
 """Whole searches, on supernets with one node in a cell."""
 
+import itertools
 import json
 import signal
 import sys
@@ -38,8 +39,8 @@ def found(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("search", SEARCHES)
-def test_it_finds_the_one_useful_operation_and_the_same_after_a_kill(search, monkeypatch):
-    monkeypatch.delitem(sys.modules, "decoys", raising=False)  # Each test has a fresh registry.
+def test_it_finds_the_one_useful_operation_and_the_same_after_a_kill(search):
+    sys.modules.pop("decoys", None)  # Each test has a fresh registry.
     lines = [*DECOYS, *SEARCHES[search], *TOY_SPACE, "trainer.checkpoint_every=35"]
     whole = muster.train(*lines, "run_dir=whole")
     useful = ((("dilated_3x3", 0), ("dilated_3x3", 1)),)
@@ -115,7 +116,7 @@ def test_cars_computes_and_changes_only_what_is_on_its_paths_and_reports_them(wa
 
     root, unused = Place("run/checkpoints"), 0
     saved = [checkpoints.load(checkpoints.place_of(root, step)) for step in range(1, 9)]
-    for step, (before, after) in enumerate(zip(saved, saved[1:], strict=False), 1):
+    for step, (before, after) in enumerate(itertools.pairwise(saved), 1):
         members = [path.tolist() for path in before.state["driver/members"]]
         assert step < 4 or all(path.tolist() in members for path in paths[step])
         for cell, edge in np.ndindex(3, 2):
