@@ -10,8 +10,6 @@ task:
 model:
   cells: 8
   channels: 16
-optimizer:
-  learning_rate: 0.025
 schedule:
   floor: 0.04
   whole_epochs: true

@@ -3,7 +3,7 @@
 defaults:
   - override /task: classification
   - override /model: nas_cell
-  - override /optimizer: sgd
+  - override /optimizer: sgd_search
   - _self_
 
 task:
@@ -14,8 +14,6 @@ model:
   cells: 20
   channels: 36
   auxiliary_width: 768
-optimizer:
-  learning_rate: 0.025
 schedule:
   warmup_steps: 0
   whole_epochs: true

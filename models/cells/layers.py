@@ -77,7 +77,7 @@ class Candidates(Layer):  # type: ignore[misc]
             pairs = zip(tf.unstack(tf.cast(choice, x.dtype)), self.options, strict=True)
             return tf.add_n([weight * layer(x) for weight, layer in pairs if layer is not None])
         # An index that is out of range, as `UNUSED` is, takes the last branch.
-        branches = [partial(layer, x) for layer in self.options]
+        branches: list[Callable[[], Any]] = [partial(layer, x) for layer in self.options]
         branches.append(lambda: tf.zeros_like(x[:, :: self.stride, :: self.stride]))
         if tf.executing_eagerly():
             return branches[int(choice)]()

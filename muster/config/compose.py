@@ -170,9 +170,9 @@ class Composer:
         group = key.removesuffix(".name")
         if group != key and group in entries.GROUPS:
             raise ConfigError(f"{line}: choose an entry with {group}=NAME.")
-        if keys.is_section(key) and isinstance(name := override.value(), str):
+        if keys.is_section(key) and isinstance(override.value(), str):
             # Hydra would drop it in silence if one of the section's own keys came after.
-            raise ConfigError(f"{line}: choose the entry with {key}.name={name}.")
+            raise ConfigError(f"{line}: choose the entry with {key}.name={override.value()}.")
         if override.is_hydra_override():
             unused.refuse_override(override)
 

@@ -169,7 +169,7 @@ class Session:
                 layer.momentum = momentum
         # In float64, so that the statistics of a layer that was not run keep their last bit.
         means = {
-            name: (np.mean(totals, 0, np.float64) / devices.replicas).astype(np.float32)
+            name: np.asarray(np.mean(totals, 0, np.float64) / devices.replicas, np.float32)
             for name, totals in seen.items()
         }
         variables.write({name: self.network.statistics[name] for name in means}, means)

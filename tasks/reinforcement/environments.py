@@ -99,5 +99,5 @@ def gym(
     spec = DataSpec(observation.shape, tuple(map(str, made.actions)), facts=facts)
     seeds = [{"seed": seed} for seed in range(episodes)]
     fingerprint = hashlib.sha256(json.dumps([recipe, episodes], sort_keys=True).encode())
-    splits = {"train": [{"input": observation}], "validation": seeds}
+    splits: dict[str, Any] = {"train": [{"input": observation}], "validation": seeds}
     return Data(spec, splits, environment, fingerprint.hexdigest())

@@ -14,7 +14,7 @@ from muster.tasks.search import drawing
 DEFAULTS = {
     "model": "supernet",
     "data": "images",
-    "optimizer": "sgd",
+    "optimizer": "sgd_search",
     "schedule": "cosine",
     "trainer.batch_size": 32,
     "trainer.eval_batch_size": 240,

@@ -75,7 +75,7 @@ class Space:
 def fronts(objectives: np.ndarray) -> list[list[int]]:
     """Non-dominated sorting of the rows, in each of whose columns more is better."""
     ahead, behind = objectives[:, None], objectives[None]
-    dominates = (ahead >= behind).all(axis=2) & (ahead > behind).any(axis=2)
+    dominates = np.asarray((ahead >= behind).all(axis=2) & (ahead > behind).any(axis=2))
     left, found = np.ones(len(objectives), bool), []
     while left.any():
         front = left & ~dominates[left].any(axis=0)
