@@ -177,7 +177,10 @@ def _composed(given: Sequence[str]) -> keys.Config:
     for line in read.overrides:
         if line.lstrip("+~").partition("=")[0].partition(".")[0] in ("task", "tasks", "data"):
             raise ConfigError(f"{line}: a learner's caller supplies the loss and the data.")
-    config = arguments.composer(read).compose(read.overrides).config
+    composed = arguments.composer(read).compose(read.overrides)
+    if task := composed.choices.get("task"):
+        raise ConfigError(f"The recipe chooses task={task}, but a learner's caller is its task.")
+    config = composed.config
     chosen = {group: {"name": config[group]["name"]} for group in entries.RUN_GROUPS}
     usual, flat = keys.missing_values(chosen, (), None), keys.flatten(config)
     for key in _UNUSED.split():

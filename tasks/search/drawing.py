@@ -43,7 +43,7 @@ def population(
 
 
 def _cell(axes: Any, cell: Cell) -> None:
-    """Each state has a line of its own, so that no two edges' labels can meet."""
+    """Each state has a line of its own, from which the nodes that read it hang."""
     count = len(cell)
     places = [(0.0, 0.0), (0.0, -1.0), *((node + 1.0, -node - 2.0) for node in range(count))]
     last = count + 1.0
@@ -59,8 +59,8 @@ def _cell(axes: Any, cell: Cell) -> None:
             arrow = {"arrowstyle": "-|>", "color": "black", "shrinkA": 0, "shrinkB": 9}
             axes.annotate("", (start[0], y), start, arrowprops=arrow, zorder=2)
             axes.plot(*start, "o", color="black", markersize=4)
-            align = "right" if side < 0 else "left"
-            axes.text(x + 0.07 * side, start[1] - 0.35, operation, ha=align, va="center", size=8)
+            align, height = ("right" if side < 0 else "left"), start[1] - 0.42 - 0.16 * side
+            axes.text(x + 0.07 * side, height, operation, ha=align, va="center", size=8)
     axes.plot([last, last], [-2.0, -count - 2.0], color=_GREY, linewidth=1, zorder=1)
     _box(axes, last, -count - 2.0, "concatenated", _OUTPUT)
     axes.set(xlim=(-0.5, last + 0.5), ylim=(-count - 2.5, 0.5))

@@ -1,4 +1,4 @@
-"""Operations that throw their input away, so that they can solve nothing."""
+"""Operations that lose an example's input, so that they can solve nothing."""
 
 import muster
 from muster import keras, register, tf
@@ -17,5 +17,6 @@ def noise(channels, stride, searching):
 
 
 @register.operation
-def blank(channels, stride, searching):
-    return _instead(tf.zeros_like, stride)
+def mix_up(channels, stride, searching):
+    """Gives each example the input of the one before it."""
+    return _instead(lambda x: tf.roll(x, 1, axis=0), stride)

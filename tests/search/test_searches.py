@@ -20,13 +20,15 @@ from muster.tasks.search.cars import CarsTrainer, Population
 
 DECOYS = ["--plugin", str(Path(__file__).with_name("decoys.py"))]
 TINY = ["model.nodes=1", "model.channels=4", "trainer.eval_batch_size=400", "trainer.pictures=0"]
-TOY_SPACE = [*TINY, "model.operations=[none,noise,dilated_3x3,blank]"]
+# With three cells, the only normal one would read the stem twice, and have an edge to spare.
+TOY_SPACE = [*TINY, "model.cells=4", "model.operations=[none,noise,dilated_3x3,mix_up]"]
 SEARCHES = {
-    "darts": ["task=darts", "trainer.steps=150"],
+    "darts": ["task=darts", "trainer.steps=250", "trainer.eval_every=200"],
     "cars": [
         "task=cars",
-        "trainer.steps=600",
-        "trainer.warmup_steps=200",
+        "trainer.steps=450",
+        "trainer.eval_every=300",
+        "trainer.warmup_steps=150",
         "trainer.generation_steps=50",
         "trainer.statistics_batches=2",
     ],
@@ -48,7 +50,7 @@ def test_it_finds_the_one_useful_operation_and_the_same_after_a_kill(search):
     assert whole["metrics"]["accuracy"] > 0.5
 
     process = launch(*lines, "run_dir=killed")
-    middle = {"darts": 70, "cars": 315}[search]
+    middle = {"darts": 175, "cars": 315}[search]
     wait_for(Path(f"killed/checkpoints/step-{middle:07d}/checkpoint.json").exists, process)
     process.kill()
     assert finish(process)[0] == -signal.SIGKILL
