@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -100,6 +101,23 @@ class CurveFit(muster.Task):
 
     def metrics(self, *, training: bool) -> muster.Metrics:
         return {"mae": keras.metrics.MeanAbsoluteError()}
+
+
+class CurveServing(muster.Serving, task=CurveFit):
+    """For `predict` and `export`: takes a number, or a text file with one on each line."""
+
+    def blank(self) -> muster.Example:
+        return {"input": np.zeros(1), "label": np.zeros(1)}
+
+    def read(self, source: Any) -> list[muster.Example]:
+        try:
+            numbers = source.read_text().split() if isinstance(source, Path) else [source]
+            return [{"input": np.array([float(number)])} for number in numbers]
+        except (TypeError, ValueError) as error:
+            raise muster.DataError(str(error)) from None
+
+    def signatures(self) -> dict[str, muster.Signature]:
+        return {"serving_default": muster.Signature({"input": tf.TensorSpec([1])})}
 
 
 if __name__ == "__main__":

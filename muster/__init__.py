@@ -1,6 +1,6 @@
 """Muster, an experiment runner for TensorFlow. These names are the whole public API."""
 
-from muster.cli.api import list_runs, main, train
+from muster.cli.api import list_runs, load, main, train
 from muster.cli.learner import Learner
 from muster.contracts import (
     Action,
@@ -26,6 +26,7 @@ from muster.contracts import (
     next_seed,
     tf,
 )
+from muster.contracts.serving import Serving, Signature
 from muster.registry import register
 
 __all__ = [
@@ -46,11 +47,14 @@ __all__ = [
     "MusterError",
     "Run",
     "Schedule",
+    "Serving",
+    "Signature",
     "Step",
     "Task",
     "Trainer",
     "keras",
     "list_runs",
+    "load",
     "main",
     "next_seed",
     "register",

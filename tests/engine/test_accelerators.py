@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import TINY_DETECTOR, assert_close, train_toy, weights
+from support import TINY_DETECTOR, TINY_TWO_STAGE, assert_close, train_toy, weights
 from tensorflow.python.distribute.tpu_strategy import TPUStrategyV2
 
 import muster
@@ -16,6 +16,7 @@ from muster.registry import entries
 
 BUILT_IN_TASKS = [n for n, e in entries.of_kind("task").items() if tracing.is_built_in(e.target)]
 TINY_SUPERNET = ["model.nodes=1", "model.channels=2", "trainer.batch_size=4"]
+SLOW_TO_COMPILE = ("efficientdet", "instance", "panoptic", "darts", "cars")
 SMALLER = {
     "darts": ["task=darts", *TINY_SUPERNET, "model.operations=[none,average_pool_3x3]"],
     "cars": [
@@ -25,6 +26,9 @@ SMALLER = {
         "trainer.population=2",
     ],
     "detection": TINY_DETECTOR,
+    "efficientdet": [*TINY_DETECTOR, "model=efficientdet", "model.neck_depth=1", "task.nms=soft"],
+    "instance": ["task=instance", "data=scenes", *TINY_TWO_STAGE],
+    "panoptic": ["task=panoptic", "data=stuff_scenes", *TINY_TWO_STAGE],
     "classification": ["task=classification", "task.mixup=1", "task.cutmix=1", "model.width=4"],
     "multitask": [
         "task=multitask",
@@ -40,7 +44,13 @@ SMALLER = {
 }
 
 
-@pytest.mark.parametrize("task", BUILT_IN_TASKS)
+@pytest.mark.parametrize(
+    "task",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_TO_COMPILE))
+        for name in [*BUILT_IN_TASKS, "efficientdet"]
+    ],
+)
 def test_every_task_compiles_under_xla_with_static_shapes(task, monkeypatch):
     compiled, real = {}, tracing.compiled
 

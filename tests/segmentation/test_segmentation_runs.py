@@ -165,3 +165,13 @@ def test_an_own_source_of_things_alone_or_stuff_alone_trains(stuff, more):
     scored, absent = ("PQ_stuff", "PQ_things") if stuff else ("PQ_things", "PQ_stuff")
     assert (figures["PQ"], figures[absent]) == (figures[scored], None)
     assert figures["PQ"] >= 0 and (figures["mask_AP"] is None) == bool(stuff)
+
+
+@pytest.mark.slow
+def test_both_tasks_run_in_a_sweep_on_replicas():
+    options = ["data=stuff_scenes", *TINY_TWO_STAGE, "strategy=mirrored", "sweep_dir=sweep"]
+    assert command("-m", "task=instance,panoptic", *options) == 0
+    trials = read_json("sweep/sweep.json")["trials"]
+    assert [(t["status"], t["metric"]) for t in trials] == [
+        ("completed", m) for m in ("mask_AP", "PQ")
+    ]

@@ -11,12 +11,9 @@ from pathlib import Path
 import pytest
 from support import ROOT, command, free_ports, read_json, shared_data
 
-import muster
-from muster.cli.api import load
-
 
 @pytest.mark.slow
-def test_the_guide_leads_from_photos_to_a_served_prediction(capsys, monkeypatch):
+def test_the_guide_leads_from_photos_to_a_served_prediction(capsys):
     if not shutil.which("curl"):
         pytest.skip("needs curl")
     for name in ("daisy", "roses", "tulips"):
@@ -26,7 +23,6 @@ def test_the_guide_leads_from_photos_to_a_served_prediction(capsys, monkeypatch)
         Path("photos", name).chmod(0o755)
     min(Path("photos/daisy").iterdir()).rename("new.jpg")
     Path("examples").symlink_to(ROOT / "examples")
-    monkeypatch.setattr(muster, "load", load, raising=False)
 
     guide = (ROOT / "docs" / "guide.md").read_text().replace("8000", str(*free_ports(1)))
     said, server = {}, None
