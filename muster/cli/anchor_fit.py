@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from muster.contracts import tf
 from muster.data.segments import things_of
 from muster.engine.member import Member
 from muster.registry import entries
@@ -15,8 +16,11 @@ from muster.tasks.detection.examples import Placement, Truth
 
 def measure(member: Member, count: int) -> dict[str, Any] | None:
     """For the objects of the first training images, scaled as in evaluation. Builds the model."""
-    anchors = getattr(entries.build(member.config, "model", member.spec), "anchors", None)
-    if anchors is None:
+    model = entries.build(member.config, "model", member.spec)
+    first = member.prepare(member.splits["train"][0], None)
+    sample = {name: tf.constant(np.asarray(value)[None]) for name, value in first.items()}
+    member.task.for_model(model, member.spec, sample)  # It refuses a model of the wrong kind.
+    if (anchors := getattr(model, "anchors", None)) is None:
         return None
     task, anchors = member.task, np.asarray(anchors, float)
     threshold = getattr(task, "positive_iou", getattr(task, "anchor_positive_iou", 0.5))

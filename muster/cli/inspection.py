@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from muster.cli import anchor_fit, arguments, contact_sheet, inspection_facts, terminal
-from muster.contracts import ConfigError, DataError, Problem
+from muster.contracts import ConfigError, DataError, FedTask, Problem
 from muster.contracts.errors import some
 from muster.data.images import to_png
 from muster.data.sources import standardise
@@ -64,6 +64,8 @@ def command(argv: list[str]) -> int:
 def _member(name: str, config: Mapping[str, Any]) -> Member:
     """As for training, but it leaves the problems for the report."""
     settings = config["data"]
+    if isinstance(entries.build(config, "task"), FedTask):
+        raise ConfigError(f"task={config['task']['name']} has no data to inspect.")
     data, splits = standardise(entries.build(config, "data", None), settings["name"])
     held = with_validation(splits, settings["holdout"], settings["holdout_seed"])
     return Member.create(name, config, data, held)
@@ -99,7 +101,10 @@ def _show(member: str, facts: Mapping[str, Any]) -> None:
         if key != "counted" or any(own[key] != own["examples"] for own in splits.values())
     ]
     _table(rows, "", splits)
-    shown = facts["classes"][:_MOST_CLASSES]
+    shown = facts["classes"]
+    if len(shown) > _MOST_CLASSES:
+        used = [n for n in shown if any(own["classes"][n] for own in splits.values())]
+        shown = used[:_MOST_CLASSES]
     _table(
         [[n, *(f"{own['classes'][n]:,}" for own in splits.values())] for n in shown],
         "class",

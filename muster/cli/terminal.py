@@ -79,7 +79,9 @@ def show_figures(figures: Mapping[str, float | None]) -> None:
     families = defaultdict(list)
     for name, value in figures.items():
         families[name.rpartition("/")[0]].append((name, figure(value)))
-    for cells in families.values():
+    for family, cells in families.items():
+        if family and len(cells) > 30:  # Of many classes, a small split lacks most.
+            cells = [cell for cell in cells if cell[1] != figure(None)]
         cells += [("", "")] * (-len(cells) % 3)
         if cells:
             say("")

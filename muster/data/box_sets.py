@@ -113,8 +113,9 @@ def _detected(part: Part, formats: Mapping[str, Format]) -> tuple[str, list[Path
     tree, file = part.tree, part.file
     candidates = tree.only(file) if file else tree
     found = {name: files for name, reader in formats.items() if (files := reader.find(candidates))}
-    if file and not found and file.suffix.lower() == ".json":  # Its reader says what it lacks.
-        found = {name: [file] for name in formats if name.startswith("COCO")}
+    if file and not found:  # The likeliest reader says what it lacks.
+        likeliest = {".json": "COCO", ".csv": "box CSV"}.get(file.suffix.lower())
+        found = {name: [file] for name in formats if likeliest and name.startswith(likeliest)}
     if not found:
         kinds = Counter(file.suffix.lower() or "other" for file in tree.files).most_common()
         held = some(f"{count} {suffix}" for suffix, count in kinds) or "no"

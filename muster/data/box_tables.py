@@ -63,6 +63,7 @@ def read(tree: Tree, files: list[Path]) -> Reading:
                 item = items[split, image] = Annotated(f"{source}, {image.name}", image, [], size)
                 own.append(item)
             if box and isinstance(item.boxes, list):
+                box.source = f"{source}, {image.name}"
                 item.boxes.append(box)
         reading.problems += missing.values()
         # No table of boxes in pixels keeps within the first pixel throughout.

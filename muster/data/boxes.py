@@ -32,6 +32,7 @@ class Box:
     """An object as its file states it. `edges` are ymin, xmin, ymax and xmax, in pixels.
 
     `mask` is its outline, if the reader was asked for one. It reaches the example unchecked.
+    `source` is its place in the file, where that is not its image's.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Box:
     difficult: bool = False
     area: float | None = None
     mask: Any = None
+    source: str | None = None
 
     @classmethod
     def around(cls, name: str, xs: Sequence[float], ys: Sequence[float]) -> Box:
@@ -211,7 +213,7 @@ def _checked(
     for row in np.flatnonzero(fault != sound).tolist():
         y0, x0, y1, x1 = edges[row]
         detail = f"{boxes[row].name} at x {x0:g} to {x1:g}, y {y0:g} to {y1:g}"
-        source = items[owner[row]].source
+        source = boxes[row].source or items[owner[row]].source
         problems.append(Problem(kinds[fault[row]], source, detail, bad=bool(fault[row])))
     clipped = fault == sound - 1
     edges[clipped] = edges[clipped].clip(0, frame[clipped])

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from muster.contracts import Data, DataError, Example, Problem
+from muster.contracts.errors import some
 from muster.contracts.limits import LimitError
 from muster.data import coco, segments
 from muster.data.boxes import Reading
@@ -35,12 +36,38 @@ def checked(data: Data) -> Data:
         return dataclasses.replace(data, splits={n: list(map(_bare, s)) for n, s in splits.items()})
     problems, sha = list(data.problems), hashlib.sha256(str(data.fingerprint).encode())
     for name, split in sorted(splits.items()):
-        splits[name] = [_example(example, data.spec.classes, problems, sha) for example in split]
+        whole = (example for example in split if _has_its_map(example, problems))
+        splits[name] = [_example(example, data.spec.classes, problems, sha) for example in whole]
+        if not splits[name]:
+            raise DataError(f"The {name} split has no usable panoptic map. {problems[-1].detail}")
     return dataclasses.replace(data, splits=splits, problems=problems, fingerprint=sha.hexdigest())
 
 
 def _bare(example: Example) -> Example:
     return {name: value for name, value in example.items() if name != "masks"}
+
+
+def _has_its_map(example: Example, problems: list[Problem]) -> bool:
+    """Without its panoptic map, an image would teach that all of it is void."""
+    parts = [mask for mask in example.get("masks", ()) if isinstance(mask, Segment)]
+    if not parts:
+        return True
+    png = parts[0].png
+    try:
+        segments.as_array(parts[0], example["image"].size)
+    except LimitError:
+        raise
+    except DataError as error:
+        problems.append(Problem("unusable panoptic map, image left out", str(png), str(error)))
+        return False
+    ids = segments.id_map(png).ravel()
+    present = set(ids[np.flatnonzero(np.diff(ids, prepend=0))].tolist())
+    if unlisted := present - {0, *(part.id for part in parts)}:
+        kind = "segment that no object stands for, taken as void"
+        problems.append(
+            Problem(kind, str(png), f"id {some(map(str, sorted(unlisted)))}", bad=False)
+        )
+    return True
 
 
 def _example(
@@ -50,7 +77,9 @@ def _example(
     masks: list[Any] = []
     for i, given in enumerate(example.get("masks", [None] * len(boxes))):
         try:
-            mask, rle = _mask(given, file.size)
+            mask = _mask(given, file.size)
+            if not example["crowd"][i]:
+                _check_place(mask, boxes[i])
         except LimitError:
             raise
         except (ValueError, DataError) as error:
@@ -60,15 +89,15 @@ def _example(
             problems.append(Problem(kind, str(file.path), f"{place}: {error}"))
             mask = None
         else:
-            sha.update(rle["counts"])
+            sha.update(mask["counts"])
             if area[i] == np.prod(boxes[i, 2:] - boxes[i, :2]):  # none was stated
-                area[i] = segments.area(rle)
+                area[i] = segments.area(mask)
         masks.append(mask)
     return {**example, "masks": masks, "area": area}
 
 
-def _mask(given: Any, size: tuple[int, int]) -> tuple[Any, segments.Rle]:
-    """The mask to keep, and its RLE. Raises ValueError with the fault."""
+def _mask(given: Any, size: tuple[int, int]) -> segments.Rle:
+    """Raises ValueError with the fault."""
     if isinstance(given, Mapping):
         rle = _rle(given, size)
     elif isinstance(given, Segment):
@@ -77,7 +106,18 @@ def _mask(given: Any, size: tuple[int, int]) -> tuple[Any, segments.Rle]:
         rle = segments.as_rle(_polygons(given, size), size)
     if not segments.area(rle):
         raise ValueError("it covers no pixel")
-    return rle, rle
+    return rle
+
+
+def _check_place(rle: segments.Rle, box: np.ndarray) -> None:
+    """As when the images and boxes of a set were resized, and its masks were not."""
+    own = segments.extent(rle)
+    common = np.minimum(own[2:], box[2:] + 2) - np.maximum(own[:2], box[:2] - 2)
+    if common.clip(0).prod() < (own[2:] - own[:2]).prod() / 4:
+        y0, x0, y1, x1 = own
+        raise ValueError(
+            f"it lies mostly outside the box, at x {x0:g} to {x1:g}, y {y0:g} to {y1:g}"
+        )
 
 
 def _rle(given: Mapping[str, Any], size: tuple[int, int]) -> segments.Rle:

@@ -55,8 +55,6 @@ class CocoPanoptic:
         for position, entry in enumerate(content["annotations"]):
             with coco.located(path, "annotations", position):
                 png = folder / str(entry["file_name"]).replace("\\", "/")
-                if not png.is_file():
-                    raise ValueError(f"there is no map {png}")
                 objects += [
                     {**segment, "image_id": entry["image_id"]}
                     | {"segmentation": Segment(png, int(number(segment["id"])))}

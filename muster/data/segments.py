@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import UnidentifiedImageError
 
 from muster.contracts import DataError, DataSpec
 from muster.data import images
@@ -41,22 +42,29 @@ class Segment:
     id: int
 
 
-@lru_cache(16)  # An image's segments are read one after another, on a few threads.
-def id_map(png: Path, version: object = None) -> np.ndarray:
+def id_map(png: Path) -> np.ndarray:
     """Each pixel's id, which is R + 256 G + 256² B."""
     try:
-        with png.open("rb") as file, images.header(file, png) as image:
-            if image.format != "PNG":
-                raise ValueError("it is not a PNG")
-            return np.asarray(image.convert("RGB"), np.int32) @ np.array([1, 2**8, 2**16], np.int32)
+        return _ids(png, png.stat().st_mtime_ns)
+    except UnidentifiedImageError:
+        reason = "it is not a PNG"
     except (OSError, ValueError, SyntaxError) as error:
-        raise DataError(f"Cannot read the panoptic map {png}: {error}.") from None
+        reason = getattr(error, "strerror", None) or str(error)
+    raise DataError(f"Cannot read the panoptic map {png}: {reason}.")
+
+
+@lru_cache(16)  # An image's segments are read one after another, on a few threads.
+def _ids(png: Path, _version: int) -> np.ndarray:
+    with png.open("rb") as file, images.header(file, png) as image:
+        if image.format != "PNG":
+            raise UnidentifiedImageError
+        return np.asarray(image.convert("RGB"), np.int32) @ np.array([1, 2**8, 2**16], np.int32)
 
 
 def as_array(mask: Any, size: tuple[int, int]) -> np.ndarray:
     """Booleans of the image's height and width."""
     if isinstance(mask, Segment):
-        mask = id_map(mask.png, mask.png.stat().st_mtime_ns) == mask.id
+        mask = id_map(mask.png) == mask.id
     array = mask.astype(bool) if isinstance(mask, np.ndarray) else decoded(as_rle(mask, size))
     if array.shape != tuple(size):
         raise DataError(f"A mask has the shape {array.shape}, but its image {tuple(size)}.")
@@ -102,3 +110,11 @@ def area(rle: Rle) -> int:
     from hotcoco import mask as codec
 
     return codec.area(rle)
+
+
+def extent(rle: Rle) -> np.ndarray:
+    """As `bounds`, without decoding."""
+    from hotcoco import mask as codec
+
+    left, top, width, height = codec.to_bbox(rle)
+    return np.array([top, left, top + height, left + width])

@@ -12,8 +12,10 @@ from muster.contracts import (
     Batch,
     ConfigError,
     Count,
+    DataSpec,
     Losses,
     Metrics,
+    Task,
     keras,
     tf,
 )
@@ -77,6 +79,10 @@ class Detection(ObjectTask):
         if self.score_threshold == "auto":
             return 0.001 if self.nms == "soft" else 0.05
         return self.score_threshold
+
+    def for_model(self, model: keras.Model, spec: DataSpec, sample: Batch) -> Task:
+        _anchors(model)
+        return self
 
     def targets(self, model: keras.Model, batch: Batch, *, training: bool) -> Batch:
         anchors = _anchors(model)

@@ -95,8 +95,8 @@ class Instance(ObjectTask):
         examples = (split[i] for split in splits.values() for i in range(len(split)))
         if self.masks and not any("masks" in example for example in examples):
             raise DataError(
-                "The data has no masks. They are read from COCO JSON by data=instances, and from "
-                "COCO's panoptic format by data=segments. For boxes alone, use task=instance "
+                "No masks were read. They come only from COCO JSON (data=instances) and from "
+                "COCO's panoptic format (data=segments). For boxes alone, use task=instance "
                 "task.masks=false, or task=detection."
             )
         facts = {"masks": self.masks} | ({} if self.masks else {"monitor": "AP"})

@@ -171,3 +171,16 @@ def test_every_task_stops_and_a_group_names_its_member(task):
         muster.train("task=multitask", f"task.members=[{task},detection]", *lines, "run_dir=run")
     problems = read_json("run/data.json")["tasks"][task]["problems"]
     assert len(problems) == (3 if task == "instance" else 2)
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["task=detection", "model=mask_rcnn", "data=scenes", "data.train=2"], "one-stage"),
+        (["task=instance", "model=retinanet", "data=scenes", "data.train=2"], "two-stage"),
+        (["task=reinforcement"], "no data to inspect"),
+    ],
+)
+def test_what_training_would_refuse_or_has_no_data_is_refused(lines, message, capsys):
+    assert command("inspect", *lines) == 2
+    assert message in capsys.readouterr().err

@@ -16,6 +16,7 @@ from datasets import SET, write_image
 import muster
 from muster.config.compose import Composer
 from muster.tasks.classification.sources import images as labelled_images
+from muster.tasks.detection.sources import boxes
 
 TEXT = (".xml", ".json", ".txt", ".csv", ".pbtxt", ".yaml")
 
@@ -348,3 +349,14 @@ def test_damage_to_the_other_formats_gives_a_result_or_a_message(name, caplog):
             recipe(changed) if name == "own.yaml" else read(source=labelled_images)
             refused -= 1
     assert refused > 3
+
+
+def test_a_box_table_names_the_line_of_a_bad_box_and_the_column_that_it_lacks():
+    write_image("set/a.png")
+    table = Path("set/boxes.csv")
+    table.write_text("filename,class,xmin,ymin,xmax,ymax\na.png,cat,1,2,30,40\na.png,cat,9,2,3,40")
+    (problem,) = boxes(None, path=table).problems
+    assert problem.file == "boxes.csv, line 3, a.png"
+    table.write_text("filename,class,x,y,w,h\na.png,cat,1,2,30,40")
+    with pytest.raises(muster.DataError, match="line 1: the header has no column ymin"):
+        boxes(None, path=table)

@@ -1,5 +1,6 @@
 """Masks from the files, through the canvas and the regions, to the scores."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -264,6 +265,7 @@ def test_an_unusable_mask_is_named_and_its_box_stays():
         "far outside": [[1, 2, 1e18, 4, 5, 60]],
         "not a number": [[1, 2, "x", 4, 5, 6]],
         "no pixel": [[70, 50, 80, 50, 80, 60]],
+        "outside the box": [[40, 30, 60, 30, 60, 44]],
         "has the size": {"size": [64, 48], "counts": [3072]},
         "covers 5 pixels": {"size": [48, 64], "counts": [2, 3]},
         "covers 1": {"size": [48, 64], "counts": "oooo?1"},
@@ -312,13 +314,29 @@ def test_faults_of_a_panoptic_set_are_named():
     with pytest.raises(muster.DataError, match=r"panoptic.json, categories\[1\].*isthing"):
         panoptic_source(None, path=Path("set"))
     write_panoptic(CATEGORIES)
-    Path("set/panoptic/a.png").write_bytes(b"cut")
-    assert (
-        "Cannot read the panoptic map" in panoptic_source(None, path=Path("set")).problems[0].detail
-    )
     Path("set/panoptic/a.png").unlink()
-    with pytest.raises(muster.DataError, match=r"annotations\[0\]: there is no map"):
+    with pytest.raises(muster.DataError, match=r"no usable panoptic map.*a.png: No such file"):
         panoptic_source(None, path=Path("set"))
+
+
+def test_an_image_with_a_bad_map_is_left_out_and_an_unlisted_segment_is_noted():
+    write_panoptic(CATEGORIES)
+    content = json.loads(Path("set/panoptic.json").read_text())
+    for number, name in enumerate(("cut", "missing", "small"), 2):
+        write_image(f"set/images/{name}.jpg")
+        content["images"].append({"id": number, "file_name": f"{name}.jpg"})
+        own = {"image_id": number, "file_name": f"{name}.png"}
+        content["annotations"].append(copy.deepcopy(content["annotations"][0]) | own)
+    content["annotations"][0]["segments_info"].pop()
+    Path("set/panoptic.json").write_text(json.dumps(content))
+    Path("set/panoptic/cut.png").write_bytes(b"cut")
+    write_image("set/panoptic/small.png", size=(8, 6))
+    data = panoptic_source(None, path=Path("set"))
+    assert len(data.splits["train"]) == 1
+    expected = {"a": "id 70000", "cut": "not a PNG", "missing": "No such", "small": "shape (6, 8)"}
+    for problem, (name, cause) in zip(data.problems, expected.items(), strict=True):
+        assert (Path(problem.file).stem, problem.bad) == (name, name != "a")
+        assert cause in problem.detail
 
 
 def test_a_label_map_never_stands_in_for_a_missing_photo():
