@@ -20,7 +20,12 @@ from overfit import first_four
 # Only the batch shrinks. Pretrained weights would change no shape, so none are fetched.
 COCO = "data.path={few}/coco model.pretrained=null trainer.batch_size=1"
 VIDEO = "data.path={few}/videos trainer.batch_size=1 trainer.eval_batch_size=1 task.eval_clips=1"
+CELLS = "data.path={few}/images data.image_size=32 trainer.batch_size=2"
 SETTINGS = {
+    # Tracing every operation of eight cells takes far longer than running them once.
+    "darts_cifar10": f"{CELLS} trainer.eager=true",
+    "cars_cifar10": f"{CELLS} trainer.eager=true",
+    "nas_cell_cifar10": CELLS,
     "efficientdet_coco": COCO,
     "mask_rcnn_coco": COCO,
     "panoptic_fpn_coco": COCO,

@@ -16,7 +16,7 @@ from muster.data.documents import load_json
 from muster.data.text import class_name, flag, number, sample, shown, stated_size
 from muster.data.tree import Tree, those_like
 
-_OTHER_TASKS = re.compile(r"(captions|person_keypoints|panoptic|stuff|image_info)_")
+_OTHER_TASKS = re.compile(r"(captions|person_keypoints|panoptic|stuff|image_info)[_.]")
 _SIGNS = ("images", "annotations", "categories", "file_name")
 _FAULTS = (KeyError, TypeError, AttributeError, ValueError)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from muster.contracts import DataError, DataSpec
 from muster.data import images
@@ -58,6 +58,8 @@ def _ids(png: Path, _version: int) -> np.ndarray:
     with png.open("rb") as file, images.header(file, png) as image:
         if image.format != "PNG":
             raise UnidentifiedImageError
+        image.verify()  # Decoding skips the checksums, and a wrong pixel here is a wrong label.
+    with Image.open(png, formats=["PNG"]) as image:
         return np.asarray(image.convert("RGB"), np.int32) @ np.array([1, 2**8, 2**16], np.int32)
 
 
