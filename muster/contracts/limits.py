@@ -103,7 +103,9 @@ def check_yaml(text: str | bytes, where: object) -> None:
 def yaml_mistake(error: yaml.YAMLError, text: str | bytes, where: object) -> str:
     """PyYAML's error on one line, with the file's name."""
     if mark := getattr(error, "problem_mark", None):
-        line = mark.line + 1
+        opened = getattr(error, "context_mark", None)
+        # What is still open at the end of the file is best found where it begins.
+        line = (opened if opened and mark.line >= len(text.splitlines()) else mark).line + 1
     else:
         line = len(text[: getattr(error, "position", 0) + 1].splitlines())
     problem = str(getattr(error, "problem", None) or getattr(error, "reason", error))

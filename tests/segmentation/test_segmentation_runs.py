@@ -66,12 +66,15 @@ def test_soft_suppression_agrees_with_tensorflow():
     np.testing.assert_allclose(table, sorted(theirs, reverse=True)[:70], rtol=1e-5)
 
 
-def test_efficientdet_trains_with_soft_suppression_and_adams_momentum():
+def test_efficientdet_trains_with_soft_suppression_and_adams_momentum(monkeypatch):
     optimizer = ["optimizer=sgd_or_adam", "optimizer.method=adam", "optimizer.momentum=0.5"]
     made = entries.build(Composer().compose(optimizer).config, "optimizer", 0.1).get_config()
     assert (made["name"], made["beta_1"]) == ("Adam", 0.5)
-    run = muster.train(*TINY_DETECTOR, "model=efficientdet", "task.nms=soft", *optimizer)
-    assert run["metrics"]["AR100"] > 0  # Its threshold lets even an untrained model's guesses in.
+    seen, real = [], nms.soften
+    monkeypatch.setattr(nms, "soften", lambda *a, **k: seen.append(real(*a, **k)) or seen[-1])
+    muster.train(*TINY_DETECTOR, "model=efficientdet", "task.nms=soft", *optimizer)
+    # Seven images are scored and four drawn. Even an untrained model is above its threshold.
+    assert [len(found["scores"]) for found in seen] == [100] * 11
 
 
 @pytest.mark.parametrize(
