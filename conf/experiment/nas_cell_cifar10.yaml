@@ -3,13 +3,13 @@
 defaults:
   - override /task: classification
   - override /model: nas_cell
-  - override /optimizer: sgd_search
   - _self_
 
 task:
   flip: true
   shift: 4
   cutout: 0.5
+  label_smoothing: 0.0
 model:
   cells: 20
   channels: 36

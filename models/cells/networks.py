@@ -84,8 +84,12 @@ def supernet(
 
 @register.model(
     defaults={
+        "optimizer": "sgd_search",
         "task.cutout": 0.25,
-        "trainer.steps": 1000,
+        "task.shift": 1,
+        "task.label_smoothing": 0.1,
+        "trainer.steps": 2000,
+        "trainer.batch_size": 32,
         "trainer.clip_norm": 5.0,
         "trainer.l2": 3e-4,
     }
