@@ -84,6 +84,7 @@ class Distance(muster.HostMetric):
 
     def pictures(self) -> dict[str, np.ndarray]:
         made = np.resize(np.concatenate(self._pairs, axis=1)[1], (8, 8, *self._shape))
+        made = np.pad(made, [(0, 0), (0, 0), (2, 2), (2, 2), (0, 0)])
         sheet = np.hstack(list(np.hstack(list(made)))).repeat(4, 0).repeat(4, 1)
         return {"made": np.broadcast_to(sheet * 255, (*sheet.shape[:2], 3)).astype(np.uint8)}
 
