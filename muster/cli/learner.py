@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import io
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -36,7 +37,8 @@ class Learner:
             `{"x": ("float32", [4])}`. The first feeds the model.
         labels: The same, for the arrays that only the loss reads.
         loss: A function of the batch, with all its arrays, and the model's outputs. It gives one
-            value per example, or a dict of such. With a single label, a registered loss's name.
+            value per example, or a dict of such. With a single label, a registered loss's name,
+            or a function of `keras.losses`.
         classes: For the model's `spec`: their names, or their number.
         facts: For the model's `spec`.
 
@@ -70,9 +72,10 @@ class Learner:
             known["label_shape"] = list(example[next(iter(labels))].shape)
         names = tuple(map(str, range(classes) if isinstance(classes, int) else classes))
         spec = DataSpec(first.shape, names, facts=known | dict(facts or {}))
+        class_label = next(iter(labels), None) if loss == "cross_entropy" else None
         with terminal.showing_log():
-            config = _composed(arguments)
-            self._session = FedSession(config, spec, example, _loss_function(loss, list(labels)))
+            config, function = _composed(arguments), _loss_function(loss, list(labels))
+            self._session = FedSession(config, spec, example, function, class_label)
         self.figures: dict[str, float] = {}
 
     @property
@@ -85,16 +88,14 @@ class Learner:
 
         Raises:
             DataError: For an array that is missing or does not fit. Nothing has then changed.
-            MusterError: If the loss or its gradient is not finite. The weights are then spoilt.
+            MusterError: If the loss or its gradient is not finite. Nor has anything then.
         """
-        if batch is not None and arrays:
-            raise DataError("Give the arrays in one dict or by keyword, not both.")
-        self.figures = self._session.update(arrays if batch is None else batch)
+        self.figures = self._session.update(_one_way(batch, arrays))
         return self.figures["loss"]
 
-    def predict(self, inputs: Any) -> Any:
-        """The model's outputs, as arrays, for rows of the first input."""
-        return self._session.predict(inputs)
+    def predict(self, inputs: Any = None, /, **arrays: Any) -> Any:
+        """The model's outputs, as arrays, for rows of the first input: bare, or by its name."""
+        return self._session.predict(_one_way(inputs, arrays))
 
     def get_weights(self) -> dict[str, np.ndarray]:
         """Copies of the model's variables by name, averaged if the trainer averages."""
@@ -137,6 +138,12 @@ class Learner:
             raise DataError(f"Cannot load {file}. {error}") from None
 
 
+def _one_way(given: Any, by_keyword: Mapping[str, Any]) -> Any:
+    if given is not None and by_keyword:
+        raise DataError("Give the arrays as one argument or by keyword, not both.")
+    return by_keyword if given is None else given
+
+
 def _zeros(name: str, declared: Any) -> np.ndarray:
     if not (isinstance(name, str) and name.isidentifier()) or name == "index":
         raise ConfigError(f"An array cannot be called {name!r}. Choose another plain name.")
@@ -154,12 +161,22 @@ def _zeros(name: str, declared: Any) -> np.ndarray:
 
 
 def _loss_function(loss: Any, labels: list[str]) -> Callable[[Batch, Any], Any]:
-    if callable(loss):
+    if callable(loss) and not str(getattr(loss, "__module__", "")).startswith("tf_keras."):
         return loss  # type: ignore[no-any-return]
-    function = register.lookup("loss", str(loss))
+    if callable(loss) and not inspect.isfunction(loss):
+        raise ConfigError(
+            "A Keras loss object gives one mean, and a learner needs a value per example. Give a "
+            "function, such as keras.losses.mean_squared_error."
+        )
+    name, function = (
+        (loss.__name__, loss) if callable(loss) else (loss, register.lookup("loss", str(loss)))
+    )
     if len(labels) != 1:
-        raise ConfigError(f"loss={loss!r} takes one label. For {labels}, give a function.")
-    return lambda batch, outputs: {loss: function(batch[labels[0]], outputs)}
+        raise ConfigError(
+            f"loss={name!r} takes one label. For {labels}, give a function of the batch and the "
+            "outputs."
+        )
+    return lambda batch, outputs: {name: function(batch[labels[0]], outputs)}
 
 
 def _composed(given: Sequence[str]) -> keys.Config:

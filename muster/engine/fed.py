@@ -36,6 +36,8 @@ class Fields:
         if not isinstance(given, Mapping):
             raise DataError(f"A batch is a dict of {', '.join(names)}, not {type(given).__name__}.")
         for name in given.keys() - set(names):
+            if name in self._examples:
+                raise DataError(f"Give only {', '.join(names)} here, without {name!r}.")
             raise DataError(
                 f"The batch has {name!r}, which is not declared.{suggest(str(name), names)}"
             )

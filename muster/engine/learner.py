@@ -28,6 +28,7 @@ from muster.contracts import (
 from muster.contracts.errors import some
 from muster.data.pipeline import Arrays
 from muster.engine import fed, resume, runtime, tracing, variables
+from muster.engine.evaluation import DivergedError
 from muster.engine.job import OWN, Job
 from muster.engine.member import Member
 from muster.engine.progress import Progress
@@ -69,6 +70,7 @@ class FedSession:
         spec: For the model.
         example: Declares the fields. The first feeds the model.
         loss: Of a batch and the model's outputs.
+        class_label: The field, if any, that the loss uses as an index into those outputs.
     """
 
     def __init__(
@@ -77,6 +79,7 @@ class FedSession:
         spec: DataSpec,
         example: Example,
         loss: Callable[[Batch, Any], Any],
+        class_label: str | None,
     ) -> None:
         trainer = entries.build(config, "trainer")
         if type(trainer).driver is not Trainer.driver or trainer.reserved():
@@ -94,10 +97,24 @@ class FedSession:
         with runtime.holding(self._runtime), _sparing_global_generators():
             self._session = Session(self._job, self._runtime)
             load_starting_weights(self._job, self._session)
+        self._all = self._session.network.weights | self._session.updater.state()
+        self._hold = variables.holder(self._all)
+        self._classes: dict[str, int] = {}
+        if class_label:
+            logits = self.predict({self._first: example[self._first][None]})
+            self._classes[class_label] = np.shape(logits)[-1] if np.ndim(logits) > 1 else 0
+            if self._classes[class_label] < 2:
+                raise ConfigError(
+                    "loss='cross_entropy' needs a model whose one output has a logit for each "
+                    "class. For a built-in model, give their number as classes=."
+                )
 
     def update(self, given: Mapping[str, Any]) -> dict[str, float]:
         """Takes one step, and returns its figures."""
         arrays, step = self._fields.checked(given), self.progress.step
+        for name, count in self._classes.items():
+            if len(odd := arrays[name][(arrays[name] < 0) | (arrays[name] >= count)]):
+                raise DataError(f"{name!r} holds {odd[0]}, but the classes are 0 to {count - 1}.")
         accumulate, share = self._job.trainer.accumulate, self._runtime.devices.share
         batch = fed.dealt(arrays, accumulate, share)
         # Repeated rows weigh nothing, and the others so much that the mean is over them alone.
@@ -109,21 +126,25 @@ class FedSession:
                 "The schedule has ended, and the learning rate is 0 from now on. Set its length "
                 "with trainer.steps."
             )
-        with runtime.holding(self._runtime):
+        with runtime.holding(self._runtime), self._all_or_nothing():
             if not self._session.traced:
                 self._session.trace({"": batch}, {})
             figures = self._session.step({"": batch}, step, rates, {})
-        self.progress.add_step(figures, [""])
+            self.progress.add_step(figures, [""])
         return figures | {f"{name}/learning_rate".lstrip("/"): x for name, x in rates.items()}
 
     def predict(self, inputs: Any) -> Any:
-        batch = self._fields.checked({self._first: inputs}, [self._first])
+        named = inputs if isinstance(inputs, Mapping) else {self._first: inputs}
+        batch = self._fields.checked(named, [self._first])
         with runtime.holding(self._runtime), self._session.for_evaluation():
             return self._session.predict(batch)
 
     def get_weights(self) -> Arrays:
         with self._session.for_evaluation():
-            return variables.read(self._session.network.weights)
+            weights = variables.read(self._session.network.weights)
+        if spoilt := [name for name, array in weights.items() if not np.isfinite(array).all()]:
+            raise DivergedError(f"The variable {spoilt[0]} is no longer finite.")
+        return weights
 
     def set_weights(self, given: Mapping[str, Any]) -> None:
         self._session.set_weights(_fitting(given, variables.read(self._session.network.weights)))
@@ -133,9 +154,21 @@ class FedSession:
         return self._session.snapshot()[1] | {"steps": np.array(self.progress.step)}
 
     def restore(self, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-        weights, state = _fitting(weights, self.get_weights()), _fitting(state, self.get_state())
+        own_weights, own_state = self._session.raw_snapshot()
+        weights = _fitting(weights, own_weights)
+        state = _fitting(state, own_state | {"steps": np.array(0)})
         self._session.restore(weights, state)
         self.progress = Progress(step=int(state["steps"]))
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """Takes back a step that has failed, or whose loss or gradient was not finite."""
+        earlier = self._hold()
+        try:
+            yield
+        except Exception:
+            variables.write(self._all, {name: value.numpy() for name, value in earlier.items()})
+            raise
 
 
 def _fitting(given: Mapping[str, Any], own: Arrays) -> Arrays:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -47,6 +47,13 @@ def size(variables: Iterable[tf.Variable]) -> int:
 def read(variables: Mapping[str, tf.Variable]) -> dict[str, np.ndarray]:
     """The values on the first local replica. The step keeps all replicas equal."""
     return {name: np.array(_copies(variable)[0].numpy()) for name, variable in variables.items()}
+
+
+def holder(variables: Mapping[str, tf.Variable]) -> Callable[[], dict[str, tf.Tensor]]:
+    """A function that gives the present values, cheaply: they stay on their device."""
+    firsts = {name: _copies(variable)[0] for name, variable in variables.items()}
+    hold = tf.function(lambda: tf.nest.map_structure(tf.identity, firsts), autograph=False)
+    return hold  # type: ignore[no-any-return]
 
 
 def write(variables: Mapping[str, tf.Variable], values: Mapping[str, np.ndarray]) -> None:

@@ -30,7 +30,8 @@ class Search(Trainer):
     """A trainer that judges architectures on examples which the weights never train on.
 
     Args:
-        reserve: The share of the training data that is set aside for that.
+        reserve: The share of the training data on which architectures are judged, and which the
+            weights never train on.
     """
 
     reserve: Annotated[float, Gt(0), Lt(1)] = 0.5

@@ -10,7 +10,7 @@ import toy
 from support import assert_close, train_toy, weights
 
 import muster
-from muster import register, tf
+from muster import keras, register, tf
 
 DECLARED = {"inputs": {"input": ("float32", [4])}, "labels": {"label": ("float32", [2])}}
 SGD = ["optimizer=sgd", "optimizer.momentum=0", "optimizer.learning_rate=0.1"]
@@ -152,13 +152,37 @@ def test_a_built_in_model_and_loss_learn_and_the_callers_generator_is_left_alone
     for rows in x[1:]:
         fed(x=rows, y=(rows[:, 0] > 0).astype(int))
     assert (fed.predict(x[0]).argmax(1) == (x[0, :, 0] > 0)).mean() > 0.9
+    np.testing.assert_array_equal(fed.predict(x=x[0]), fed.predict(x[0]))
+    for label in (-1, 2):
+        with pytest.raises(
+            muster.DataError, match=f"'y' holds {label}, but the classes are 0 to 1"
+        ):
+            fed(x=x[0, :2], y=[0, label])
+    assert fed.step == 40
     assert not list(Path().iterdir())
 
 
-def test_a_loss_that_is_not_finite_is_an_error():
-    fed = learner(loss=lambda batch, outputs: {"wild": square(batch, outputs) / 0.0})
-    with pytest.raises(muster.MusterError, match="The loss 'wild' is inf in step 1"):
-        fed(batch(0))
+@pytest.mark.parametrize("strategy", ["one_device", "mirrored"])
+def test_an_update_that_diverges_is_taken_back(strategy):
+    settings = [f"strategy={strategy}", "model.norm=true", "trainer.average=ema"]
+    fed = learner(*settings, loss=keras.losses.mean_squared_error)
+    fed(batch(0))
+    fed.save("before.npz", resumable=True)
+    with pytest.raises(muster.MusterError, match="The loss 'mean_squared_error' is inf in step 2"):
+        fed(batch(1) | {"label": batch(1)["label"] * 1e30})
+    fed.save("after.npz", resumable=True)
+    assert_equal(dict(np.load("after.npz")), dict(np.load("before.npz")))
+    assert np.isfinite(fed(batch(1)))
+
+
+def test_weights_that_have_overflowed_are_not_handed_out_and_a_file_mends_them():
+    fed = learner(*SGD, "optimizer.learning_rate=1e38")
+    fed.save("good.npz", resumable=True)
+    fed(batch(0) | {"label": batch(0)["label"] * 1e6})
+    with pytest.raises(muster.MusterError, match="no longer finite"):
+        fed.save("bad.npz")
+    fed.load("good.npz")
+    assert_close(fed.get_weights(), by_hand.first_weights())
 
 
 @pytest.mark.parametrize(
@@ -177,6 +201,8 @@ def test_a_loss_that_is_not_finite_is_an_error():
         ([], {"inputs": {"x": ("float32", [None, 4])}}, "'x': declare a dtype and the shape"),
         ([], {"inputs": {"x": (str, [])}}, "is not numeric"),
         ([], {"labels": {"index": ("int32", [])}}, "cannot be called 'index'"),
+        (["model=mlp"], {"loss": "cross_entropy", "labels": {"y": ("int32", [])}}, "classes="),
+        ([], {"loss": keras.losses.Huber()}, "needs a value per example"),
         ([], {"loss": "cross_entropi"}, "Did you mean cross_entropy?"),
     ],
 )
