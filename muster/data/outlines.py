@@ -87,12 +87,12 @@ def _example(
             place = f"{classes[example['labels'][i]]} at x {x0:g} to {x1:g}, y {y0:g} to {y1:g}"
             kind = "object without a usable mask, kept as a box"
             problems.append(Problem(kind, str(file.path), f"{place}: {error}"))
-            mask = None
+            masks.append(None)
         else:
+            masks.append(mask)
             sha.update(mask["counts"])
             if area[i] == np.prod(boxes[i, 2:] - boxes[i, :2]):  # none was stated
                 area[i] = segments.area(mask)
-        masks.append(mask)
     return {**example, "masks": masks, "area": area}
 
 
