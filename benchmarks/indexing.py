@@ -159,7 +159,7 @@ def scaling(scratch: Path) -> bool:
 
 
 def memory(scratch: Path) -> bool:
-    """A whole epoch decodes every image. Without a bound, the larger set would take 1 GiB."""
+    """A whole epoch decodes every image. Without a bound, the larger set would take 790 MiB."""
     peaks, counts = [], (3_000, 30_000)
     for count in counts:
         write_records(root := scratch / f"memory-{count}", count, padding=10_000)
@@ -169,7 +169,7 @@ def memory(scratch: Path) -> bool:
         settings = [*small, *length, "task.scale_jitter=[1,1.5]", "schedule.warmup_steps=1"]
         cost = run("task=detection", f"data.path={root}", *settings, f"run_dir={root}-run")
         peaks.append(cost.peak_gib * 1024)
-    cached = min(counts[0] * 4 * SIDE**2 / 2**20, CACHE_MIB)
+    cached = min(counts[0] * 3 * SIDE**2 / 2**20, CACHE_MIB)
     allowed = CACHE_MIB - cached + (counts[1] - counts[0]) * INDEX_KIB / 1024
     return verdict(
         f"training on 3,000 images peaks at {peaks[0]:.0f} MiB, and on 30,000 at {peaks[1]:.0f}; "

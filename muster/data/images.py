@@ -217,27 +217,45 @@ def _rgb(image: Image.Image) -> Image.Image:
 
 
 class _Cache:
-    """Keeps what arrives until it is full, then drops the least recently used."""
+    """Pixels in one block, which is written round and round over the oldest.
+
+    Held one by one, they would fragment the heap and take a third more than their size.
+    """
 
     def __init__(self) -> None:
-        self._images: OrderedDict[object, Image.Image] = OrderedDict()
-        self._bytes = 0
+        self._images: OrderedDict[object, tuple[tuple[int, int], slice]] = OrderedDict()
+        self._block = np.empty(0, np.uint8)
+        self._end = 0
         self._lock = threading.Lock()
 
     def get(self, key: object) -> Image.Image | None:
         with self._lock:
-            if key in self._images:
-                self._images.move_to_end(key)
-            return self._images.get(key)
+            if (held := self._images.get(key)) is None:
+                return None
+            return Image.frombytes("RGB", held[0], self._block[held[1]].data)
 
     def put(self, key: object, image: Image.Image) -> None:
+        pixels = np.frombuffer(image.tobytes(), np.uint8)
         with self._lock:
-            if key not in self._images:
-                self._images[key] = image
-                self._bytes += 4 * image.width * image.height  # Pillow pads RGB to four bytes.
-            while self._bytes > CACHE_BYTES:
-                _, old = self._images.popitem(last=False)
-                self._bytes -= 4 * old.width * old.height
+            if key in self._images or len(pixels) > CACHE_BYTES:
+                return
+            if not self._block.size:  # The system provides its pages only as they are written.
+                self._block = np.empty(CACHE_BYTES, np.uint8)
+            if self._end + len(pixels) > CACHE_BYTES:
+                self._free(self._end, CACHE_BYTES)
+                self._end = 0
+            place = slice(self._end, self._end + len(pixels))
+            self._free(place.start, place.stop)
+            self._block[place], self._images[key], self._end = (
+                pixels,
+                (image.size, place),
+                place.stop,
+            )
+
+    def _free(self, start: int, stop: int) -> None:
+        """Forgets the images that begin in a span, which are the oldest."""
+        while self._images and start <= next(iter(self._images.values()))[1].start < stop:
+            self._images.popitem(last=False)
 
 
 _cache = _Cache()

@@ -44,7 +44,7 @@ def test_every_mode_reads_as_rgb_whatever_the_extension(image, suffix, colour):
 
 def test_the_cache_is_bounded_and_changes_nothing(monkeypatch):
     monkeypatch.setattr(images, "_cache", images._Cache())
-    monkeypatch.setattr(images, "CACHE_BYTES", 3 * 4 * 16 * 16)
+    monkeypatch.setattr(images, "CACHE_BYTES", 3 * 3 * 16 * 16)
     files = []
     for number in range(6):
         noise = np.random.default_rng(number).integers(0, 256, (64, 64, 3), np.uint8)
@@ -135,3 +135,14 @@ def test_validation_scenes_use_digits_that_training_never_sees():
         assert outside[top:bottom, left:right].max() > 130
         outside[top:bottom, left:right] = 0
     assert outside.max() < 110
+
+
+def test_the_cache_never_gives_pixels_that_were_written_over(monkeypatch):
+    monkeypatch.setattr(images, "CACHE_BYTES", 1000)
+    cache, rng = images._Cache(), np.random.default_rng(0)
+    made = [rng.integers(256, size=(*rng.integers(1, 21, 2), 3), dtype=np.uint8) for _ in range(40)]
+    for key in rng.integers(40, size=400).tolist():
+        cache.put(key, Image.fromarray(made[key]))
+        held = {k: image for k in range(40) if (image := cache.get(k))}
+        assert (key in held) == (made[key].size <= 1000)
+        assert all(np.array_equal(image, made[k]) for k, image in held.items())

@@ -70,7 +70,11 @@ def test_every_task_compiles_under_xla_with_static_shapes(task, monkeypatch):
     run = muster.train(*smaller, "trainer.steps=2", "trainer.eval_every=2", "trainer.xla=true")
     assert run["status"] == "completed"
     # The targets, the gradients and the evaluation, which a fed task makes on the host.
-    assert len(compiled) == (2 if issubclass(entries.find("task", smaller[0].removeprefix("task=")).target, FedTask) else 3)
+    assert len(compiled) == (
+        2
+        if issubclass(entries.find("task", smaller[0].removeprefix("task=")).target, FedTask)
+        else 3
+    )
     for tensors in compiled.values():
         assert all(t.shape.is_fully_defined() and t.dtype != tf.string for t in tensors)
 
