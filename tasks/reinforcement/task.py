@@ -60,6 +60,7 @@ def actor_critic(spec: DataSpec, /, *, widths: Sequence[PositiveInt] = (64, 64))
     defaults={
         "model": "actor_critic",
         "data": "gym",
+        "optimizer": "adam_ppo",
         "schedule": "polynomial",
         "trainer": "ppo",
         "trainer.steps": 3000,
@@ -85,7 +86,7 @@ class Reinforcement(FedTask):
 
     clip: Positive = 0.2
     value_weight: NonNegative = 0.5
-    entropy_weight: NonNegative = 0.0
+    entropy_weight: NonNegative = 0.01
 
     def survey(self, spec: DataSpec, splits: Mapping[str, Examples]) -> DataSpec:
         if "environment" not in spec.facts:
