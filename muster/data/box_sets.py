@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -68,11 +69,15 @@ def read(
             with _overheard() as said:
                 names, readings = zip(*(_read(part, formats) for part in parts), strict=True)
                 index = boxes.index(_merged(readings), trained)
+            del readings
             # An image may be unreadable only for now, as on a network drive.
             if entry.usable and not any(p.kind == images.UNREADABLE for p in index.problems):
                 value, arrays = index.stored()
                 entry.save(value | {"formats": names, "log": said}, arrays)
-            del readings
+                # Made anew, since its objects lie among the readers' and would keep their memory.
+                text = json.dumps(value)
+                del index, value
+                index = Index.restored(json.loads(text), arrays)
     warn_of_lookalikes(index.class_ids)
     return index, f"{layout.name_of(parts)} ({' and '.join(dict.fromkeys(names))})"
 
