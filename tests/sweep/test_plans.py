@@ -25,7 +25,7 @@ def plan(*lines, config_dir=None):
         ("optimizer=adam,sgd seed=1,2", [("adam", 1), ("adam", 2), ("sgd", 1), ("sgd", 2)]),
         ("seed=range(0,6,2)", [(0,), (2,), (4,)]),
         ("seed=sort(3,1,2,reverse=true)", [(3,), (2,), (1,)]),
-        ("optimizer=glob(adam*)", [("adam",), ("adamw",)]),
+        ("optimizer=glob(adam*,exclude=*_ppo)", [("adam",), ("adamw",)]),
         ("trainer.freeze='^(a|b),',null", [("^(a|b),",), (None,)]),
         ("trainer.lr_scale={a:1},{b:2}", [({"a": 1},), ({"b": 2},)]),
         (
