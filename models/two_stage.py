@@ -6,6 +6,7 @@ to the pyramid and the anchors' outputs, and `box_head` and `mask_head` read cro
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from muster.models.blocks import upsampled
 from muster.models.detectors import Detector, MinLevel
 from muster.models.resnet import Pyramid
 from muster.registry import register
+
+log = logging.getLogger("muster")
 
 
 @register.model(name="mask_rcnn")
@@ -54,6 +57,10 @@ class MaskRCNN(Detector):
         stages = {"dense": (images, self._dense(pyramid)), "box_head": self._box_head(classes)}
         if self.spec.facts.get("masks", True):
             stages["mask_head"] = self._mask_head(classes)
+        else:  # No refusal, since the presets size a mask head too.
+            for name in ("mask_crop", "mask_depth", "mask_channels"):
+                if getattr(self, name) != getattr(MaskRCNN, name):
+                    log.warning("model.%s has no effect with task.masks=false.", name)
         inputs, outputs = (tf.nest.flatten(ends) for ends in zip(*stages.values(), strict=True))
         model = keras.Model(inputs, outputs, name="mask_rcnn")
         for name, (first, last) in stages.items():

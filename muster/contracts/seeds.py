@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import random
 import threading
 import zlib
 from collections.abc import Iterator
@@ -17,6 +18,17 @@ def stream(seed: int, name: str, *position: int) -> np.random.Generator:
     """The generator at one position of a named stream."""
     key = (zlib.crc32(name.encode()), *position)
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+
+
+@contextmanager
+def sparing_global_generators() -> Iterator[None]:
+    """Building a model seeds Python's and NumPy's generators, which belong to the caller."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 # Mirrored replicas are traced on a thread each.

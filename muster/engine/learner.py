@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ from muster.contracts import (
     keras,
 )
 from muster.contracts.errors import some
+from muster.contracts.seeds import sparing_global_generators
 from muster.data.pipeline import Arrays
 from muster.engine import fed, resume, runtime, tracing, variables
 from muster.engine.evaluation import DivergedError
@@ -94,7 +94,7 @@ class FedSession:
         self._job = resume.resolved(job, self._runtime.threads)
         self._fields, self._rates = fed.Fields(member), self._job.rates()
         self.progress = Progress()
-        with runtime.holding(self._runtime), _sparing_global_generators():
+        with runtime.holding(self._runtime), sparing_global_generators():
             self._session = Session(self._job, self._runtime)
             load_starting_weights(self._job, self._session)
         self._all = self._session.network.weights | self._session.updater.state()
@@ -189,14 +189,3 @@ def _fitting(given: Mapping[str, Any], own: Arrays) -> Arrays:
         if not np.isfinite(array).all():
             raise DataError(f"{name} holds a value that is not finite.")
     return {name: array.astype(own[name].dtype) for name, array in arrays.items()}
-
-
-@contextmanager
-def _sparing_global_generators() -> Iterator[None]:
-    """Keras seeds Python's and NumPy's generators with its own, and the caller may use those."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import os
-import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from muster.contracts import Batch, ConfigError, Data, DataError, Example, Task, tf
-from muster.contracts.seeds import seeded
+from muster.contracts.seeds import seeded, sparing_global_generators
 from muster.contracts.serving import Outputs, Serving, Tensors, serving_of
 from muster.data.pipeline import EvalBatches, Share, prefetched
 from muster.data.tree import Tree
@@ -71,7 +68,10 @@ class Predictor:
         checkpoint = checkpoints.choose(folder.checkpoints, which)
         self.step: int = checkpoint.progress["step"]
         self.weights_sha256 = checkpoints.digest(checkpoint.weights)
-        with runtime.entered(config, entries.build(config, "trainer")) as active, _own_seeds():
+        with (
+            runtime.entered(config, entries.build(config, "trainer")) as active,
+            sparing_global_generators(),
+        ):
             # All are built, since the names of shared and of unnamed layers depend on the others.
             servings, members = {}, {}
             for name, own in member_configs(config).items():
@@ -168,14 +168,3 @@ class Predictor:
             return [self.item(place, found)]
         items = [self.item(place | {"index": index}, one) for index, one in enumerate(found)]
         return items or [Item(place, error="it holds no example")]
-
-
-@contextmanager
-def _own_seeds() -> Iterator[None]:
-    """Building a model seeds Python's and NumPy's generators, which belong to the caller."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -125,10 +125,11 @@ def test_a_panoptic_run_logs_every_part_resumes_and_scores_alike_in_any_batches(
     )
 
 
-def test_faster_rcnn_trains_on_boxes_alone():
+def test_faster_rcnn_trains_on_boxes_alone(capsys):
     write_voc("voc")
     run = muster.train("task=instance", "task.masks=false", "data.path=voc", *ON_FILES)
     assert run["best"]["metric"] == "AP"
+    assert "model.mask_crop has no effect" in capsys.readouterr().err
     assert not [name for name in run["metrics"] if "mask" in name]
 
 
