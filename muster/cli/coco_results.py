@@ -10,7 +10,8 @@ from typing import Any
 from muster.contracts import DataError, DataSpec
 from muster.contracts.errors import some
 from muster.data.documents import load_json
-from muster.data.tree import class_name, parts_of, shared
+from muster.data.text import class_name
+from muster.data.tree import parts_of, shared
 
 
 class CocoResults:

@@ -16,7 +16,8 @@ from muster.contracts.limits import LimitError
 from muster.data import coco, segments
 from muster.data.boxes import Reading
 from muster.data.segments import Segment
-from muster.data.tree import Tree, number
+from muster.data.text import number
+from muster.data.tree import Tree
 
 
 class CocoWithMasks:

@@ -11,7 +11,7 @@ import numpy as np
 from muster.data.joints import LAYOUTS
 from muster.data.sequence_files import Record
 from muster.data.splits import split_named
-from muster.data.tree import class_name
+from muster.data.text import class_name
 
 
 @dataclass(frozen=True)

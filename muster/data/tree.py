@@ -15,10 +15,7 @@ from pathlib import Path
 from muster.contracts import DataError
 from muster.data import images
 from muster.data.splits import SPLIT_WORDS, or_train, split_named
-from muster.data.text import class_name, flag, number, read_text
 from muster.data.walk import files_below
-
-__all__ = ["Tree", "class_name", "flag", "fold", "number", "parts_of", "read_text"]
 
 _FEW = 8
 _MAP_FOLDER = re.compile(

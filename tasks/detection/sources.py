@@ -21,7 +21,6 @@ from muster.registry import register
 Side = Annotated[int, Ge(32)]
 ImageSize = Side | tuple[Side, Side] | Literal["auto"]
 
-FORMATS = box_sets.FORMATS
 _AUTO_SIDE = 384
 
 
@@ -46,7 +45,7 @@ def boxes(
     """
     if not (path or annotations or images):
         return scenes(image_size=image_size)
-    return read_boxes(path, FORMATS, image_size, trained, annotations, images)
+    return read_boxes(path, box_sets.FORMATS, image_size, trained, annotations, images)
 
 
 def _register_one_format(entry: str, name: str, reader: Format) -> None:

@@ -74,7 +74,7 @@ class MaskAP(BoxAP):
             mask or segments.as_rle([[left, top, right, top, right, bottom, left, bottom]], size)
             for mask, (top, left, bottom, right) in zip(masks, truth.boxes, strict=True)
         ]
-        area = example.get("area", [segments.area(mask) for mask in filled])
+        area = example["area"] if "area" in example else list(map(segments.area, filled))
         truth = dataclasses.replace(truth, crowd=crowd, area=np.asarray(area))
         self._masks.add(index, truth, found, filled, size)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from muster.contracts import Data, DataSpec
-from muster.data import outlines
+from muster.data import box_sets, outlines
 from muster.data.layout import Places
 from muster.registry import register
-from muster.tasks.detection.sources import FORMATS, ImageSize, read_boxes, scenes
+from muster.tasks.detection.sources import ImageSize, read_boxes, scenes
 
 
 @register.data
@@ -31,5 +31,5 @@ def instances(
     """
     if not (path or annotations or images):
         return scenes(image_size=image_size)
-    formats = {**FORMATS, "COCO": outlines.CocoWithMasks()}
+    formats = {**box_sets.FORMATS, "COCO": outlines.CocoWithMasks()}
     return outlines.checked(read_boxes(path, formats, image_size, trained, annotations, images))
