@@ -1,0 +1,98 @@
+"""Writes the workloads' data as the TFRecords that Model Garden needs."""
+
+from __future__ import annotations
+
+import io
+import json
+import sys
+from pathlib import Path
+
+from defusedxml import ElementTree
+from PIL import Image
+
+from muster import tf
+
+CELLS = ("Platelets", "RBC", "WBC")
+Record = dict[str, list[bytes] | list[int] | list[float]]
+
+
+def blood_cells(folder: Path, split: str) -> list[Record]:
+    records = []
+    for number, name in enumerate((folder / f"ImageSets/Main/{split}.txt").read_text().split(), 1):
+        root = ElementTree.parse(folder / f"Annotations/{name}.xml").getroot()
+        width, height = (int(root.findtext(f"size/{side}")) for side in ("width", "height"))
+        sides = {"xmin": width, "xmax": width, "ymin": height, "ymax": height}
+        objects = [
+            (x.findtext("name"), {k: float(x.findtext(f"bndbox/{k}")) / n for k, n in sides.items()})
+            for x in root.findall("object")
+        ]
+        objects = [(label, box) for label, box in objects if box["xmax"] > box["xmin"]]
+        records.append(
+            {
+                "image/encoded": [(folder / f"JPEGImages/{name}.jpg").read_bytes()],
+                "image/source_id": [str(number).encode()],
+                "image/height": [height],
+                "image/width": [width],
+                "image/object/class/label": [CELLS.index(label) + 1 for label, _ in objects],
+                **{f"image/object/bbox/{k}": [box[k] for _, box in objects] for k in sides},
+            }
+        )
+    return records
+
+
+def as_coco(records: list[Record]) -> dict[str, object]:
+    """The ground truth as a file. Without one, Model Garden's scoring fails on a current NumPy."""
+    images, objects = [], []
+    for number, record in enumerate(records, 1):
+        (width,), (height,) = record["image/width"], record["image/height"]
+        images.append({"id": number, "width": width, "height": height})
+        keys = ("class/label", "bbox/xmin", "bbox/ymin", "bbox/xmax", "bbox/ymax")
+        for label, x, y, right, bottom in zip(
+            *(record[f"image/object/{key}"] for key in keys), strict=True
+        ):
+            box = [x * width, y * height, (right - x) * width, (bottom - y) * height]
+            own = {"category_id": label, "bbox": box, "area": box[2] * box[3], "iscrowd": 0}
+            objects.append({"id": len(objects) + 1, "image_id": number, **own})
+    categories = [{"id": number, "name": name} for number, name in enumerate(CELLS, 1)]
+    return {"info": {}, "images": images, "annotations": objects, "categories": categories}
+
+
+def thumbnails(folder: Path, split: str) -> list[Record]:
+    """The flower photos at 32 pixels. Every fifth is for validation."""
+    records = []
+    for label, kind in enumerate(sorted(path for path in folder.iterdir() if path.is_dir())):
+        for number, path in enumerate(sorted(kind.glob("*.jpg"))):
+            if (number % 5 == 4) == (split == "val"):
+                Image.open(path).resize((32, 32)).save(content := io.BytesIO(), "JPEG", quality=95)
+                records.append(_labelled(content.getvalue(), label))
+    return records
+
+
+def photos(folder: Path, split: str) -> list[Record]:
+    """COCO's photos, byte for byte. Only speed is measured, so the five labels take turns."""
+    paths = sorted((folder / f"{split}2017").glob("*.jpg"))
+    return [_labelled(path.read_bytes(), number % 5) for number, path in enumerate(paths)]
+
+
+def _labelled(jpeg: bytes, label: int) -> Record:
+    return {"image/encoded": [jpeg], "image/class/label": [label]}
+
+
+def write(path: Path, records: list[Record]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for record in records:
+            example = tf.train.Example()
+            for key, values in record.items():
+                kind = {bytes: "bytes_list", int: "int64_list", float: "float_list"}[type(values[0])]
+                getattr(example.features.feature[key], kind).value.extend(values)
+            writer.write(example.SerializeToString())
+
+
+if __name__ == "__main__":
+    data, out = map(Path, sys.argv[1:])
+    for source, read in (("bccd", blood_cells), ("images", thumbnails), ("coco_tiny", photos)):
+        for part in ("train", "val"):
+            write(out / read.__name__ / f"{part}.tfrecord", read(data / source, part))
+    truth = as_coco(blood_cells(data / "bccd", "val"))
+    (out / "blood_cells" / "val.json").write_text(json.dumps(truth))

@@ -1,0 +1,198 @@
+"""Muster against the installed Model Garden, in alternation, on the same work.
+
+python benchmarks/versus.py [PART ...] [--device cpu|gpu|tpu] [--rounds N] [--data FOLDER]
+
+A ratio is Muster's figure over the other side's: the median of the pairs, then their range.
+Targets hold against Model Garden with Muster's environment. docs/results.md has the method.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import itertools
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from common import ROOT, verdict
+from race.contenders import Garden, Muster, Track, musters_environment
+from race.workloads import CLASSIFIER, DETECTOR, SMALL, Workload
+
+Side = Muster | Garden
+Samples = Mapping[str, Sequence[float]]
+
+MUSTER, BARE, UNCACHED = "Muster", "bare step", "Muster, no image cache"
+PEER, STOCK = "Garden, Muster's environment", "Garden, as installed"
+RATES = [n / 1000 for n in range(1, 9)]
+WINDOWS_PER_ROUND = 4
+WARM_UP = 2  # windows, of which the first compiles
+
+
+@dataclasses.dataclass
+class Race:
+    """Each part returns whether its targets are met."""
+
+    track: Track
+    rounds: int
+
+    def __post_init__(self) -> None:
+        self.muster = Muster(self.track)
+        self.peers = [Garden(self.track, PEER, musters_environment(self.track))]
+        self.peers.append(Garden(self.track, STOCK, {}))
+
+    def detector(self) -> bool:
+        return self._near_the_limit("detector", DETECTOR)
+
+    def classifier(self) -> bool:
+        return self._near_the_limit("classifier", CLASSIFIER)
+
+    def input(self) -> bool:
+        uncached = Muster(self.track, UNCACHED, environment={"MUSTER_IMAGE_CACHE_MB": "0"})
+        speeds = self._speeds(SMALL, [self.muster, uncached, *self.peers])
+        met = _report("input-bound, images/s", speeds, {PEER: (2, None)})
+        del speeds[MUSTER]
+        _report("the same, decoding every image", speeds, {})
+        return met
+
+    def start(self) -> bool:
+        first, evaluation, memory = (defaultdict(list) for _ in range(3))
+        for side in _in_turn([self.muster, *self.peers], self.rounds):
+            with side.launch(DETECTOR, 5, 1) as launch:
+                launch.until(side.reached(1))
+                first[side.name].append(launch.seconds)
+                launch.until(side.reached(5))
+                trained = launch.seconds
+                launch.until(side.evaluated)
+                evaluation[side.name].append(launch.seconds - trained)
+                memory[side.name].append(launch.finish(early=side is not self.muster))
+        return (
+            _report("launch to first step, s", first, {PEER: (None, 0.4)})
+            & _report("first evaluation, s", evaluation, {PEER: (None, 0.5)})
+            & _report("peak memory, GiB", memory, {PEER: (None, 1)})
+        )
+
+    def trials(self) -> bool:
+        """The peer's eight launches are timed once, and Muster's sweep between each two."""
+        sweeps, totals = [], defaultdict(float)
+        for number, rate in enumerate(RATES):
+            for side in self.peers:
+                with side.launch(SMALL, 10, 10, [rate]) as launch:
+                    launch.until(side.evaluated)
+                    totals[side.name] += launch.seconds
+            if number % 2 == 0:
+                with self.muster.launch(SMALL, 10, 10, RATES) as launch:
+                    launch.finish()
+                    sweeps.append(launch.seconds)
+        seconds = {MUSTER: sweeps} | {name: [total] * len(sweeps) for name, total in totals.items()}
+        return _report("eight trials of 10 steps, s", seconds, {PEER: (None, 0.2)})
+
+    def typo(self) -> bool:
+        seconds = defaultdict(list)
+        for side in _in_turn([self.muster, *self.peers], self.rounds):
+            with side.launch(DETECTOR, 5, 1, typo=True) as launch:
+                launch.until(side.refused)
+                seconds[side.name].append(launch.seconds)
+        return _report("launch to a misspelled key's error, s", seconds, {PEER: (None, 0.1)})
+
+    def _near_the_limit(self, label: str, workload: Workload) -> bool:
+        bare = Muster(self.track, BARE, Path(__file__).parent / "race" / "bare.py")
+        speeds = self._speeds(workload, [self.muster, bare, *self.peers])
+        return _report(f"{label}, images/s", speeds, {BARE: (0.95, None), PEER: (1, None)})
+
+    def _speeds(self, workload: Workload, sides: Sequence[Side]) -> dict[str, list[float]]:
+        """Images a second in each window.
+
+        On a CPU the sides take turns window by window, with the others paused, so that a machine
+        whose speed drifts treats all alike. An accelerator serves one process at a time.
+        """
+        every = workload.window * (1 if self.track.device == "cpu" else 20)
+        windows = WARM_UP + WINDOWS_PER_ROUND * self.rounds
+        speeds, counts = defaultdict(list), {}
+        for group in [sides] if self.track.device == "cpu" else [[side] for side in sides]:
+            with ExitStack() as stack:
+                launches, done = {}, {}
+                for side in group:
+                    launch = stack.enter_context(side.launch(workload, windows * every, every))
+                    if isinstance(side, Muster):
+                        counts[side.name] = int(launch.until(side.parameters)[1].replace(",", ""))
+                    launch.until(side.reached(WARM_UP * every))
+                    launch.pause()
+                    launches[side.name], done[side.name] = launch, itertools.count(WARM_UP + 1)
+                for side in _in_turn(group, windows - WARM_UP):
+                    (launch := launches[side.name]).resume()
+                    began = launch.seconds
+                    launch.until(side.reached(next(done[side.name]) * every))
+                    speeds[side.name].append(every * workload.batch / (launch.seconds - began))
+                    launch.pause()
+                if peer := launches.get(PEER):  # It states its size only at the very end.
+                    peer.resume()
+                    counts[PEER] = round(float(peer.until(Garden.parameters)[1]) * 1e6)
+        print(f"\ntrained parameters: Muster {counts[MUSTER]:,}, Garden {counts[PEER]:,}", end="")
+        return dict(speeds)
+
+
+def _in_turn(sides: Sequence[Side], rounds: int) -> Iterator[Side]:
+    """Forwards and backwards by turns, so that a steady drift favours none."""
+    for number in range(rounds):
+        yield from reversed(sides) if number % 2 else sides
+
+
+def _report(
+    title: str, samples: Samples, targets: Mapping[str, tuple[float | None, float | None]]
+) -> bool:
+    """Prints the first side against each other. A target is a least and a greatest ratio."""
+    (name, own), *others = samples.items()
+    print(f"\n{title}\n      {name}: {statistics.median(own):.4g}")
+    met = True
+    for name, theirs in others:
+        ratios = [mine / their for mine, their in zip(own, theirs, strict=True)]
+        ratio = statistics.median(ratios)
+        text = f"{name}: {statistics.median(theirs):.4g}; ratio {ratio:.3f}"
+        text += f" ({min(ratios):.3f} to {max(ratios):.3f}, {len(ratios)} pairs)"
+        if name not in targets:
+            print(f"      {text}", flush=True)
+            continue
+        least, most = targets[name]
+        wanted = f"at least {least}" if least else f"at most {most}"
+        met &= verdict(f"{text}, target {wanted}", (least or 0) <= ratio <= (most or ratio))
+    return met
+
+
+def main() -> int:
+    parts = ("detector", "classifier", "input", "start", "trials", "typo")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    parser.add_argument("--device", choices=("cpu", "gpu", "tpu"), default="cpu")
+    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--rounds", type=int, default=3, help="more give a surer median")
+    parser.add_argument(
+        "--data", type=Path, default=ROOT.parent / "shared" / "data", help="the real data sets"
+    )
+    given = parser.parse_args()
+    if unknown := set(given.parts) - set(parts):
+        parser.error(f"no such part: {min(unknown)}")
+    if given.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    for name in ("bccd", "images", "coco_tiny"):
+        if not (given.data / name).is_dir():
+            parser.error(f"--data: there is no {given.data / name}. docs/results.md describes it.")
+    with tempfile.TemporaryDirectory() as scratch:
+        track = Track(given.data.absolute(), Path(scratch), given.device, given.precision)
+        writer = Path(__file__).parent / "race" / "records.py"
+        subprocess.run([sys.executable, writer, track.data, scratch], check=True)
+        race = Race(track, given.rounds)
+        print("Muster's environment:", *(f"{k}={v}" for k, v in race.peers[0].environment.items()))
+        met = [getattr(race, part)() for part in given.parts or parts]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
