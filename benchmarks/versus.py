@@ -9,6 +9,7 @@ Targets hold against Model Garden with Muster's environment. docs/results.md has
 from __future__ import annotations
 
 import argparse
+import compileall
 import dataclasses
 import itertools
 import statistics
@@ -133,7 +134,7 @@ class Race:
                 if peer := launches.get(PEER):  # It states its size only at the very end.
                     peer.resume()
                     counts[PEER] = round(float(peer.until(Garden.parameters)[1]) * 1e6)
-        print(f"\ntrained parameters: Muster {counts[MUSTER]:,}, Garden {counts[PEER]:,}", end="")
+        print(f"\nparameters: Muster {counts[MUSTER]:,}, Garden {counts[PEER]:,}", end="")
         return dict(speeds)
 
 
@@ -186,6 +187,9 @@ def main() -> int:
             parser.error(f"--data: there is no {given.data / name}. docs/results.md describes it.")
     with tempfile.TemporaryDirectory() as scratch:
         track = Track(given.data.absolute(), Path(scratch), given.device, given.precision)
+        compileall.compile_dir(ROOT / "muster", quiet=1)  # as installing does, and did for the peer
+        for folder in (path for path in (ROOT / "muster").iterdir() if path.is_symlink()):
+            compileall.compile_dir(folder, quiet=1)
         writer = Path(__file__).parent / "race" / "records.py"
         subprocess.run([sys.executable, writer, track.data, scratch], check=True)
         race = Race(track, given.rounds)

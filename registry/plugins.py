@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from muster.contracts import ConfigError
+from muster.contracts.collector import in_bulk
 from muster.registry import entries
 
 _PACKAGES = ("muster.tasks", "muster.models", "muster.optimizers")
@@ -31,6 +32,7 @@ def load(plugins: Iterable[str] = ()) -> None:
         _load_named(plugin)
 
 
+@in_bulk()
 def load_built_in() -> None:
     """Loads Muster's own components."""
     for package in _PACKAGES:

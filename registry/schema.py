@@ -9,8 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args, get_origin
 
-import docstring_parser
-
 from muster.contracts.bounds import NonNegative
 from muster.registry import values
 
@@ -19,17 +17,27 @@ REQUIRED: Any = inspect.Parameter.empty
 
 @dataclass(frozen=True)
 class Param:
-    """One setting."""
+    """One setting.
+
+    Attributes:
+        source: Its description, or the component whose docstring has it.
+    """
 
     name: str
     hint: Any
     default: Any
-    description: str
+    source: str | Callable[..., Any]
+
+    @property
+    def description(self) -> str:
+        """Docstrings are parsed only when asked for, since every launch would pay for them."""
+        if isinstance(self.source, str):
+            return self.source
+        return _descriptions(self.source).get(self.name, "")
 
 
 def keyword_params(target: Callable[..., Any]) -> dict[str, Param]:
     """The settings of a function or class. Raises TypeError if one cannot be a setting."""
-    descriptions = _descriptions(target)
     params = {}
     for name, parameter in inspect.signature(target).parameters.items():
         if parameter.kind is not parameter.KEYWORD_ONLY:
@@ -45,7 +53,7 @@ def keyword_params(target: Callable[..., Any]) -> dict[str, Param]:
                 f"parameter {name!r}: {error}. Annotate it with bool, int, float, str, Path or "
                 "Literal, or a list, tuple, dict or union of those"
             ) from None
-        params[name] = Param(name, hint, default, descriptions.get(name, ""))
+        params[name] = Param(name, hint, default, target)
     return params
 
 
@@ -109,6 +117,8 @@ def _hint(target: Callable[..., Any], parameter: inspect.Parameter, default: Any
 
 
 def _descriptions(target: Callable[..., Any]) -> dict[str, str]:
+    import docstring_parser
+
     owners = reversed(target.__mro__[:-1]) if inspect.isclass(target) else [target]
     found: dict[str, str] = {}
     for owner in owners:

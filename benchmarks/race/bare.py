@@ -59,7 +59,7 @@ def main(job: Job) -> None:
         return loss
 
     step = tf.function(lambda batch: strategy.run(update, (batch,)))
-    print(f"{sum(v.shape.num_elements() for v in model.trainable_variables)} of them trained")
+    print(f"{model.count_params()} parameters")
     for number in range(1, job.steps + 1):
         loss = step(batch)
         if number % job.trainer.log_every == 0:

@@ -61,7 +61,7 @@ class Launch:
         self._process.send_signal(signal.SIGCONT)
 
     def finish(self, *, early: bool = False) -> float:
-        """Waits for a successful end, or brings it about `early`. Returns the peak memory in GiB."""
+        """Waits for a successful end, or kills it `early`. Returns the peak memory in GiB."""
         if early:
             self._process.kill()
         self._tail.extend(self._process.stdout)

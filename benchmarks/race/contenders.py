@@ -48,7 +48,7 @@ class Muster:
 
     evaluated = r"^validation +\d+/"
     refused = r"^error: .*stepz"
-    parameters = r"([\d,]+) of them trained"
+    parameters = r"([\d,]+) parameters"
 
     @staticmethod
     def reached(step: int) -> str:

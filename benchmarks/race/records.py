@@ -13,6 +13,7 @@ from PIL import Image
 from muster import tf
 
 CELLS = ("Platelets", "RBC", "WBC")
+_KINDS = {bytes: "bytes_list", int: "int64_list", float: "float_list"}
 Record = dict[str, list[bytes] | list[int] | list[float]]
 
 
@@ -23,7 +24,10 @@ def blood_cells(folder: Path, split: str) -> list[Record]:
         width, height = (int(root.findtext(f"size/{side}")) for side in ("width", "height"))
         sides = {"xmin": width, "xmax": width, "ymin": height, "ymax": height}
         objects = [
-            (x.findtext("name"), {k: float(x.findtext(f"bndbox/{k}")) / n for k, n in sides.items()})
+            (
+                x.findtext("name"),
+                {k: float(x.findtext(f"bndbox/{k}")) / n for k, n in sides.items()},
+            )
             for x in root.findall("object")
         ]
         objects = [(label, box) for label, box in objects if box["xmax"] > box["xmin"]]
@@ -84,8 +88,7 @@ def write(path: Path, records: list[Record]) -> None:
         for record in records:
             example = tf.train.Example()
             for key, values in record.items():
-                kind = {bytes: "bytes_list", int: "int64_list", float: "float_list"}[type(values[0])]
-                getattr(example.features.feature[key], kind).value.extend(values)
+                getattr(example.features.feature[key], _KINDS[type(values[0])]).value.extend(values)
             writer.write(example.SerializeToString())
 
 

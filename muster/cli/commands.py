@@ -8,6 +8,7 @@ import sys
 from typing import NoReturn
 
 from muster.contracts import ConfigError
+from muster.contracts.collector import in_bulk
 from muster.contracts.errors import suggest
 from muster.engine import cluster
 
@@ -36,7 +37,9 @@ def dispatch(argv: list[str]) -> int:
             )
         target = COMMANDS[word][0]
     module, function = target.split(".")
-    status: int = getattr(importlib.import_module(f"muster.cli.{module}"), function)(argv)
+    with in_bulk():
+        command = getattr(importlib.import_module(f"muster.cli.{module}"), function)
+    status: int = command(argv)
     return status
 
 

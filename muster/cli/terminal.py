@@ -9,21 +9,16 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TaskID,
-    TextColumn,
-    TimeRemainingColumn,
-)
-from rich.table import Table
 from rich.text import Text
 
 from muster.engine.observer import Observer
+
+if TYPE_CHECKING:  # An error message needs neither, and should not wait for them.
+    from rich.progress import Progress, TaskID
+    from rich.table import Table
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -48,6 +43,8 @@ def term(name: str, description: str) -> None:
 
 def grid(rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> Table:
     """Plain columns of text."""
+    from rich.table import Table
+
     columns = Table(box=None, show_header=bool(header), header_style="bold", pad_edge=False)
     for title in header or [""] * len(rows[0]):
         columns.add_column(Text(_harmless(title)), overflow="fold")
@@ -99,6 +96,9 @@ def show_result(result: Mapping[str, Any]) -> None:
     if best["value"] is not None:
         line += f"; best {best['metric']} {figure(best['value'])} at step {best['step']}"
     say(line, "bold")
+    if (wait := result["timing"].get("input_wait")) is not None:
+        speed = result["timing"]["examples_per_s"]
+        say(f"{speed:,.1f} examples/s, with {wait:.0%} of that time spent waiting for input")
     if status == "diverged":
         kept = "The last good checkpoint is kept. " if result["weights_sha256"] else ""
         error(f"{result['error']} {kept}A lower optimizer.learning_rate may help.")
@@ -132,13 +132,15 @@ class Display(Observer):
             say(f"{name:<{max(map(len, facts)) + 2}}{text}")
         self._steps = steps
         if (out := console()).is_terminal and not out.is_dumb_terminal:
-            self._bar = Progress(
-                TextColumn("{task.description}"),
-                BarColumn(),
-                MofNCompleteColumn(),
-                TextColumn("{task.fields[note]}"),
-                TimeRemainingColumn(compact=True),
-                TextColumn("left"),
+            from rich import progress
+
+            self._bar = progress.Progress(
+                progress.TextColumn("{task.description}"),
+                progress.BarColumn(),
+                progress.MofNCompleteColumn(),
+                progress.TextColumn("{task.fields[note]}"),
+                progress.TimeRemainingColumn(compact=True),
+                progress.TextColumn("left"),
                 console=out,
                 transient=True,
                 refresh_per_second=4,

@@ -16,6 +16,7 @@ from muster.cli.commands import COMMANDS, dispatch
 from muster.config import members, overrides
 from muster.config.compose import Composer, explained
 from muster.contracts import ConfigError
+from muster.contracts.collector import in_bulk
 
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
@@ -83,7 +84,8 @@ def exit_status(result: Mapping[str, Any]) -> int:
 
 
 def _train(composer: Composer, lines: list[str], argv: list[str]) -> dict[str, Any]:
-    composed = composer.compose(lines)
+    with in_bulk():
+        composed = composer.compose(lines)
     return train(composed.config, arguments.origin(argv, choices=composed.choices))
 
 

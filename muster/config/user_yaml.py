@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import os
 import re
@@ -64,3 +65,10 @@ class Repository(ConfigRepository):
             _Files(source.provider, source.path) if source.scheme() == "file" else source
             for source in self.sources
         ]
+
+    def __deepcopy__(self, memo: object) -> Repository:
+        """Hydra copies it for every question, and only ever replaces its list of sources.
+
+        A true copy would take in the whole store of entries, each time.
+        """
+        return copy.copy(self)

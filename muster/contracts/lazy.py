@@ -7,6 +7,8 @@ import platform
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from muster.contracts.collector import in_bulk
+
 # TensorFlow reads these once, as it loads, and a plug-in may load it before Muster does.
 os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -30,7 +32,8 @@ class _Lazy(ModuleType):
 
 
 def _load(name: str) -> ModuleType:
-    module = importlib.import_module(name)
+    with in_bulk():
+        module = importlib.import_module(name)
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "3":
         for logger in ("tensorflow", "absl"):
             logging.getLogger(logger).setLevel(logging.CRITICAL)

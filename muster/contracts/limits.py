@@ -27,6 +27,7 @@ class Limit:
     variable: str
     default: int
     unit: str
+    least: int = 1
 
     @property
     def value(self) -> int:
@@ -34,9 +35,11 @@ class Limit:
         try:
             value = float(text or self.default)
         except ValueError:
-            value = 0
-        if value < 1 or not float(value).is_integer():
-            raise ConfigError(f"{self.variable}={text}: expected a whole number, at least 1.")
+            value = -1
+        if value < self.least or not float(value).is_integer():
+            raise ConfigError(
+                f"{self.variable}={text}: expected a whole number, at least {self.least}."
+            )
         return int(value)
 
     @property
@@ -56,6 +59,7 @@ ANNOTATION_MB = Limit("MUSTER_MAX_ANNOTATION_MB", 4096, "MiB in an annotation fi
 NESTING = Limit("MUSTER_MAX_NESTING", 32, "levels of nesting")
 ALIASED = Limit("MUSTER_MAX_ALIASED", 10_000, "values repeated by YAML aliases")
 TRIALS = Limit("MUSTER_MAX_TRIALS", 10_000, "trials in a sweep")
+IMAGE_CACHE_MB = Limit("MUSTER_IMAGE_CACHE_MB", 512, "MiB of decoded images", least=0)
 
 OF_DATA = (PIXELS, FRAMES, OBJECTS, ANNOTATION_MB, NESTING, ALIASED)
 

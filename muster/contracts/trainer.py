@@ -132,6 +132,8 @@ class Trainer:
         log_gradients: Log the norm of each variable's gradient.
         log_inputs: Training images to write to TensorBoard with each log line.
         pictures: Validation examples to draw at each evaluation, if the task draws.
+        profile: Capture a TensorBoard trace: of the steps [first,last], or with true, of five
+            early ones.
     """
 
     steps: PositiveInt | None = 1000
@@ -171,12 +173,15 @@ class Trainer:
     log_gradients: bool = False
     log_inputs: Natural = 0
     pictures: Natural = 4
+    profile: bool | tuple[PositiveInt, PositiveInt] = False
 
     def __post_init__(self) -> None:
         if self.steps is None and self.epochs is None:
             raise ConfigError("trainer.steps=null: set trainer.steps or trainer.epochs.")
         if self.eager and self.xla is True:
             raise ConfigError("trainer.xla=true: an eager step is not compiled. Drop one of them.")
+        if isinstance(self.profile, tuple) and self.profile[0] > self.profile[1]:
+            raise ConfigError(f"trainer.profile={list(self.profile)}: put the smaller first.")
         switches = {
             "average=ema or swa": (self.average != "none", ["average_start"]),
             "average=ema": (self.average == "ema", ["ema_decay", "ema_dynamic"]),

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from muster.contracts import DataError, DataSpec
+from muster.contracts.collector import in_bulk
 from muster.contracts.errors import some
 from muster.data import (
     box_records,
@@ -28,7 +29,6 @@ from muster.data import (
 )
 from muster.data.box_index import Index
 from muster.data.boxes import Format, Reading
-from muster.data.documents import in_bulk
 from muster.data.labelled import warn_of_lookalikes
 from muster.data.layout import Part, Places
 from muster.data.tree import Tree

@@ -21,9 +21,9 @@ from typing import Any
 import numpy as np
 
 from muster.contracts import DataError, limits
+from muster.contracts.collector import in_bulk
 from muster.data import text
 from muster.data.arrays import load_npz
-from muster.data.documents import in_bulk
 
 FOLDER = "MUSTER_CACHE_DIR"
 FORMAT = 1

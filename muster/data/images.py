@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import io
 import logging
 import os
 import struct
-import threading
 import warnings
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,14 +19,14 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from muster.contracts import DataError, Problem, limits
+from muster.contracts import ConfigError, DataError, Problem, limits
 from muster.contracts.limits import LimitError
 from muster.data import cache, embedded
 from muster.data.embedded import Source
+from muster.data.image_cache import ImageCache
 from muster.data.leaks import between
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
-CACHE_BYTES = 512 * 2**20
 UNREADABLE = "unreadable image, left out"
 
 # By content, whatever the extension. Pillow's other readers include one that runs Ghostscript.
@@ -153,9 +152,9 @@ def load(source: Any, scale: float = 1.0) -> Image.Image:
     file = _as_file(source)
     height, width = (max(1, round(side * min(scale, 1.0))) for side in file.size)
     key = (file.sha256, file.upright, height, width)
-    if (image := _cache.get(key)) is None:
+    if (image := _cache().get(key)) is None:
         image = _decode(file, height, width)
-        _cache.put(key, image)
+        _cache().put(key, image)
     return image
 
 
@@ -216,47 +215,20 @@ def _rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-class _Cache:
-    """Pixels in one block, which is written round and round over the oldest.
-
-    Held one by one, they would fragment the heap and take a third more than their size.
-    """
-
-    def __init__(self) -> None:
-        self._images: OrderedDict[object, tuple[tuple[int, int], slice]] = OrderedDict()
-        self._block = np.empty(0, np.uint8)
-        self._end = 0
-        self._lock = threading.Lock()
-
-    def get(self, key: object) -> Image.Image | None:
-        with self._lock:
-            if (held := self._images.get(key)) is None:
-                return None
-            return Image.frombytes("RGB", held[0], self._block[held[1]].data)
-
-    def put(self, key: object, image: Image.Image) -> None:
-        pixels = np.frombuffer(image.tobytes(), np.uint8)
-        with self._lock:
-            if key in self._images or len(pixels) > CACHE_BYTES:
-                return
-            if not self._block.size:  # The system provides its pages only as they are written.
-                self._block = np.empty(CACHE_BYTES, np.uint8)
-            if self._end + len(pixels) > CACHE_BYTES:
-                self._free(self._end, CACHE_BYTES)
-                self._end = 0
-            place = slice(self._end, self._end + len(pixels))
-            self._free(place.start, place.stop)
-            self._block[place], self._images[key], self._end = (
-                pixels,
-                (image.size, place),
-                place.stop,
-            )
-
-    def _free(self, start: int, stop: int) -> None:
-        """Forgets the images that begin in a span, which are the oldest."""
-        while self._images and start <= next(iter(self._images.values()))[1].start < stop:
-            self._images.popitem(last=False)
+def cache_overflowed() -> bool:
+    """Whether this process has decoded more images than its cache holds."""
+    return _cache().overflowed
 
 
-_cache = _Cache()
+@functools.cache
+def _cache() -> ImageCache:
+    size = limits.IMAGE_CACHE_MB.value
+    try:
+        return ImageCache(size * 2**20)
+    except (MemoryError, ValueError):
+        raise ConfigError(
+            f"{limits.IMAGE_CACHE_MB.variable}={size}: this machine has not that much memory."
+        ) from None
+
+
 _probed: dict[tuple[Any, int], ImageFile] = {}

@@ -18,6 +18,8 @@ from muster.engine.host import Host
 from muster.engine.job import OWN, Job
 from muster.engine.member import prefix
 from muster.engine.observer import Observer
+from muster.engine.pace import Pace
+from muster.engine.profiling import Profiler
 from muster.engine.progress import Progress
 from muster.engine.rate import Rate
 from muster.engine.record import Recorder
@@ -44,8 +46,6 @@ class Loop:
     Attributes:
         rates: Of each update in a step.
         sha256: Of the weights in the newest checkpoint.
-        timing: As result.json reports it.
-        launched: When the run was launched, by `time.monotonic`.
     """
 
     job: Job
@@ -57,16 +57,13 @@ class Loop:
     observer: Observer
     stop: StopRequest
     sha256: str | None
-    timing: dict[str, float | None]
-    launched: float
+    pace: Pace
+    profiler: Profiler
 
     def __post_init__(self) -> None:
         self._saved = dataclasses.asdict(self.progress)
         self._latest: dict[str, float] = {}
         self._inputs: np.ndarray | None = None
-        self._seconds: list[float] = []  # of each step since the last log row
-        self._first_step = self.progress.step + 1
-        self._training_s = 0.0  # without the first step, which compiles
 
     def run(self) -> str:
         """Returns the status that the run ends with."""
@@ -74,11 +71,14 @@ class Loop:
         if (self.progress.ended_early_at or 0) >= job.steps:
             return "completed"
         step = tf.Variable(self.progress.step, dtype=tf.int64, trainable=False)
-        with closing(self.host.batches(self.progress, self.rates[OWN].length)) as batches:
+        batches = self.host.batches(self.progress, self.rates[OWN].length)
+        with closing(batches), closing(self.profiler):
 
             def train(count: tf.Tensor) -> None:
                 for _ in range(int(count)):
-                    self._step(batches)
+                    self._honour_signal()
+                    with self.profiler.step(self.progress.step + 1):
+                        self._step(batches)
                 step.assign(self.progress.step)
 
             with _controller(step, train, self._until_due, self._evaluate) as controller:
@@ -111,13 +111,14 @@ class Loop:
             "classes": self.job.classes,
             "parameters": variables.size(self.session.network.weights.values()),
             "weights_sha256": self.sha256,
-            "timing": self.timing,
+            "timing": self.pace.timing,
         }
 
     def _step(self, batches: Iterator[dict[str, Arrays]]) -> None:
-        self._honour_signal()
         began, number = time.monotonic(), self.progress.step
-        batch, rates = next(batches), {name: rate(number) for name, rate in self.rates.items()}
+        with tf.profiler.experimental.Trace("wait for input"):
+            batch, fed = next(batches), time.monotonic()
+        rates = {name: rate(number) for name, rate in self.rates.items()}
         figures = self.session.step(batch, number, rates, self.host.driver.given(number))
         drawn = [name for name in batch if name in self.job.members]
         # Tasks that take turns have no total, so only each one's own loss is logged.
@@ -130,17 +131,9 @@ class Loop:
         if "loss_scale" in figures:
             self._latest |= {"loss_scale": figures["loss_scale"], "skipped": self.progress.skipped}
         self._inputs = next(iter(batch.values())).get("input")
-        self._time(began, time.monotonic())
+        self.pace.add_step(began, fed)
         self.host.driver.after_step(self.progress.step)
         self.observer.stepped(self.progress.step, figures["loss"])
-
-    def _time(self, began: float, ended: float) -> None:
-        self._seconds.append(ended - began)
-        if later_steps := self.progress.step - self._first_step:
-            self._training_s += ended - began
-            self.timing["examples_per_s"] = later_steps * self.job.per_update / self._training_s
-        else:
-            self.timing["first_step_s"] = ended - self.launched
 
     def _honour_signal(self) -> None:
         # All workers must stop at one step, whichever of them got the signal.
@@ -182,12 +175,9 @@ class Loop:
             raise _End("pruned")
 
     def _log(self) -> None:
-        seconds = float(np.mean(self._seconds))
-        speed = {"steps_per_s": 1 / seconds, "s_per_batch": seconds / self.job.trainer.accumulate}
         metrics = self.session.take_metrics(self.progress.fresh)
         figures = {**self.progress.take_means(), **metrics, **self.host.driver.figures()}
-        self._seconds.clear()
-        self._write("train", {**figures, **self._latest, **speed})
+        self._write("train", {**figures, **self._latest, **self.pace.take_speed()})
         if self.job.trainer.log_inputs and self._inputs is not None:
             inputs = self._inputs.reshape(-1, *self._inputs.shape[3:])[
                 : self.job.trainer.log_inputs

@@ -31,6 +31,7 @@ MAY_CHANGE = (
     "trainer.keep_checkpoints",
     "trainer.log_*",
     "trainer.pictures",
+    "trainer.profile",
 )
 
 log = logging.getLogger("muster")

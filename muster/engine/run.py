@@ -19,6 +19,8 @@ from muster.engine.job import OWN, Job
 from muster.engine.loop import Loop
 from muster.engine.member import member_configs
 from muster.engine.observer import Observer
+from muster.engine.pace import Pace
+from muster.engine.profiling import Profiler, steps_to_trace
 from muster.engine.progress import Progress
 from muster.engine.record import FolderRecorder, Recorder
 from muster.engine.rehearsal import rehearse
@@ -53,7 +55,7 @@ def train(
     Returns:
         The content of result.json, and `run_dir`.
     """
-    launched, warm = time.monotonic(), warm or Warm()
+    launched, warm = time.monotonic(), warm or Warm(once=True)
     given = config["run_dir"]
     folder = RunFolder(Place(given) if given else fresh_place("runs", config["task"]["name"]))
     is_chief = cluster.is_chief(config["strategy"]["name"])
@@ -80,6 +82,7 @@ def train(
         session = warm.session(job, active)
         checkpoint = _begin_from(checkpoint, job, session, is_chief)
         progress = Progress(**checkpoint.progress) if checkpoint else Progress()
+        traced = steps_to_trace(job.trainer.profile, progress.step, job.steps)
         host = Host(job, session)
         stack.callback(host.driver.close)
         if checkpoint and progress.step:
@@ -90,9 +93,10 @@ def train(
 
         stop = stack.enter_context(signals.caught())
         sha256 = checkpoints.digest(checkpoint.weights) if checkpoint and progress.step else None
-        timing = _earlier_timing(folder)
+        pace = Pace(job, launched, _earlier_timing(folder))
+        profiler = Profiler(folder.place / "tensorboard", traced if is_chief else range(0))
         loop = Loop(
-            job, session, host, rates, progress, recorder, observer, stop, sha256, timing, launched
+            job, session, host, rates, progress, recorder, observer, stop, sha256, pace, profiler
         )
         del checkpoint, planned
         launch = {**origin, **environment.describe(), **active.describe()}
@@ -150,7 +154,7 @@ def _begin_from(
 def _earlier_timing(folder: RunFolder) -> dict[str, float | None]:
     with suppress(MusterError, KeyError):
         return dict(folder.result()["timing"])
-    return {"first_step_s": None, "examples_per_s": None}
+    return {}
 
 
 def _facts(job: Job, session: Session, where: str) -> dict[str, str]:

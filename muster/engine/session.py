@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from muster.contracts import ConfigError, tf
+from muster.contracts.collector import in_bulk
 from muster.contracts.seeds import seeded
 from muster.data.pipeline import Arrays
 from muster.engine import feed, tracing, variables
@@ -65,7 +66,8 @@ class Session:
         if self.runtime.eager:
             return
         rates = {name: tf.constant(0.0) for name in self.updater.rates}
-        function = self._step.get_concrete_function(self._feeds(batches, 0, given), rates)
+        with in_bulk():
+            function = self._step.get_concrete_function(self._feeds(batches, 0, given), rates)
         ops = tracing.stateful_random_ops(function)
         self.repeatable = not ops and (first or self.repeatable)
         if ops:

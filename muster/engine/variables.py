@@ -46,7 +46,7 @@ def size(variables: Iterable[tf.Variable]) -> int:
 
 def read(variables: Mapping[str, tf.Variable]) -> dict[str, np.ndarray]:
     """The values on the first local replica. The step keeps all replicas equal."""
-    return {name: np.array(_copies(variable)[0].numpy()) for name, variable in variables.items()}
+    return {name: np.asarray(_copies(variable)[0].numpy()) for name, variable in variables.items()}
 
 
 def holder(variables: Mapping[str, tf.Variable]) -> Callable[[], dict[str, tf.Tensor]]:

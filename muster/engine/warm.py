@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import gc
 import json
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 from muster.contracts import ConfigError, DataError
+from muster.contracts.collector import in_bulk
 from muster.contracts.seeds import stream
 from muster.data.pipeline import Arrays
 from muster.data.splits import divided
@@ -19,11 +21,18 @@ from muster.engine.runtime import Runtime
 from muster.engine.session import Session
 from muster.registry import entries
 
+_alive: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 class Warm:
-    """Holds the latest data set and the latest session. A run alone uses a new one."""
+    """Holds the latest data set and the latest session.
 
-    def __init__(self) -> None:
+    Args:
+        once: It serves a single run, and so need keep no copy of the untrained state.
+    """
+
+    def __init__(self, *, once: bool = False) -> None:
+        self._once = once
         self._data: dict[str, Any] = {}
         self._key: str | None = None
         self._session: Session | None = None
@@ -57,12 +66,22 @@ class Warm:
         key = json.dumps(config)
         if self._session and key == self._key and self._session.repeatable:
             self._session.restore(*self._untrained)
-        else:
-            self._session = None
-            gc.collect()  # so that two models are never held at once
-            self._key, self._session = key, Session(job, runtime)
-            self._untrained = self._session.raw_snapshot()
-        return self._session
+            return self._session
+        self._session = None
+        with in_bulk():
+            session = _new_session(job, runtime)
+        if not self._once:
+            self._key, self._session, self._untrained = key, session, session.raw_snapshot()
+        return session
+
+
+def _new_session(job: Job, runtime: Runtime) -> Session:
+    """Frees this process's earlier models first, so that two are never held at once."""
+    if _alive:
+        gc.collect()
+    session = Session(job, runtime)
+    _alive.update(part.model for part in session.network.parts.values())
+    return session
 
 
 def _with_reserved(job: Job) -> Job:

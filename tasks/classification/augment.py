@@ -28,17 +28,21 @@ def cropped(
             the least share that is taken from anywhere, slightly stretched.
         rng: For training.
     """
-    whole, wanted = np.array(images.size_of(source)), np.array(size)
-    fit = (wanted / whole).max()
+    # Plain floats: on pairs, NumPy's overhead would be most of an example's cost.
+    whole = images.size_of(source)
+    fit = max(size[0] / whole[0], size[1] / whole[1])
     image = images.load(source, fit / math.sqrt(area))
+    stretch, taken = 1.0, area
     if rng and area < 1:
-        stretch = math.exp(rng.uniform(-_WIDEST, _WIDEST) / 2)
-        part = wanted / fit * math.sqrt(rng.uniform(area, 1)) * np.array([stretch, 1 / stretch])
-    else:
-        part = wanted / fit * math.sqrt(area)
-    share = np.minimum(part / whole, 1)
-    start = (1 - share) * (rng.random(2) if rng else 0.5)
-    (top, left), (bottom, right) = np.minimum([start, start + share], 1) * image.size[::-1]
+        stretch, taken = math.exp(rng.uniform(-_WIDEST, _WIDEST) / 2), rng.uniform(area, 1)
+    places = rng.random(2).tolist() if rng else (0.5, 0.5)
+
+    def span(axis: int, stretch: float) -> tuple[float, float]:
+        share = min(size[axis] / fit * math.sqrt(taken) * stretch / whole[axis], 1)
+        start, side = (1 - share) * places[axis], image.size[1 - axis]
+        return min(start, 1) * side, min(start + share, 1) * side
+
+    (top, bottom), (left, right) = span(0, stretch), span(1, 1 / stretch)
     return image.resize((size[1], size[0]), _BILINEAR, (left, top, right, bottom))
 
 

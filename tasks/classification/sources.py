@@ -10,10 +10,10 @@ import numpy as np
 from annotated_types import Ge
 
 from muster.contracts import ConfigError, Data, DataError, DataSpec, Example
+from muster.contracts.collector import in_bulk
 from muster.data import array_sets, digits, labelled, layout
 from muster.data import images as image_files
 from muster.data.array_sets import ArraySet
-from muster.data.documents import in_bulk
 from muster.data.layout import Places
 from muster.data.tree import Tree
 from muster.registry import register

@@ -35,15 +35,20 @@ def match(
         positive: The overlap from which an anchor belongs to its best object.
         negative: The overlap below which it is background.
     """
-    overlaps = tf.where(present[..., None], iou(objects[:, :, None], anchors[..., None, :, :]), 0.0)
+    objects = tf.where(present[..., None], objects, 0.0)  # A point overlaps nothing.
+    overlaps = iou(objects[:, :, None], anchors[..., None, :, :])
     best = tf.reduce_max(overlaps, axis=1)
     nearest = tf.argmax(overlaps, axis=1, output_type=tf.int32)
     matches = tf.where(best >= positive, nearest, tf.where(best < negative, BACKGROUND, IGNORED))
     # Each object also claims its best anchor. Of two that claim the same, the first wins.
-    count = objects.shape[1]
+    images, count, places = overlaps.shape
     favourite = tf.argmax(overlaps, axis=2, output_type=tf.int32)
-    claims = (favourite[..., None] == tf.range(anchors.shape[-2])) & present[..., None]
-    claimant = tf.reduce_min(tf.where(claims, tf.range(count)[:, None], count), axis=1)
+    claimant = tf.math.unsorted_segment_min(
+        tf.where(present, tf.range(count), count),
+        favourite + places * tf.range(images)[:, None],
+        images * places,
+    )
+    claimant = tf.reshape(claimant, [images, places])
     return tf.where(claimant < count, claimant, matches)
 
 

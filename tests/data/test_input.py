@@ -11,6 +11,7 @@ from sklearn.datasets import load_digits
 
 import muster
 from muster.data import digits, images
+from muster.data.image_cache import ImageCache
 from muster.data.pipeline import EvalBatches, Share, TrainBatches, prefetched
 from muster.data.splits import Columns, with_validation
 
@@ -43,15 +44,16 @@ def test_every_mode_reads_as_rgb_whatever_the_extension(image, suffix, colour):
 
 
 def test_the_cache_is_bounded_and_changes_nothing(monkeypatch):
-    monkeypatch.setattr(images, "_cache", images._Cache())
-    monkeypatch.setattr(images, "CACHE_BYTES", 3 * 3 * 16 * 16)
+    cache = ImageCache(3 * 3 * 16 * 16)
+    monkeypatch.setattr(images, "_cache", lambda: cache)
     files = []
     for number in range(6):
         noise = np.random.default_rng(number).integers(0, 256, (64, 64, 3), np.uint8)
         Image.fromarray(noise).save(f"{number}.jpg")
         files.append(images.probe(Path(f"{number}.jpg")))
     first = [images.load(file, 0.25).tobytes() for file in files]
-    assert len(images._cache._images) == 3
+    assert len(cache._images) == 3
+    assert images.cache_overflowed()
     assert [images.load(file, 0.25).tobytes() for file in files[::-1]] == first[::-1]
 
 
@@ -137,9 +139,8 @@ def test_validation_scenes_use_digits_that_training_never_sees():
     assert outside.max() < 110
 
 
-def test_the_cache_never_gives_pixels_that_were_written_over(monkeypatch):
-    monkeypatch.setattr(images, "CACHE_BYTES", 1000)
-    cache, rng = images._Cache(), np.random.default_rng(0)
+def test_the_cache_never_gives_pixels_that_were_written_over():
+    cache, rng = ImageCache(1000), np.random.default_rng(0)
     made = [rng.integers(256, size=(*rng.integers(1, 21, 2), 3), dtype=np.uint8) for _ in range(40)]
     for key in rng.integers(40, size=400).tolist():
         cache.put(key, Image.fromarray(made[key]))

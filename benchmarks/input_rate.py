@@ -1,0 +1,75 @@
+"""How many examples a second the input pipeline alone gives, on one core and on all.
+
+python benchmarks/input_rate.py [KEY=VALUE ...]
+
+With settings it measures that run's own data. To feed an accelerator, the figure for all cores
+must be above the examples a second that the accelerator takes.
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import closing
+from itertools import count
+
+from common import ROOT
+from race.bare import job_of
+
+from muster.data.pipeline import Share, prefetched
+from muster.engine import feed, hardware
+
+DATA = ROOT.parent / "shared" / "data"
+COCO = [f"data.path={DATA}/coco_tiny", "trainer.batch_size=8"]
+CASES = {
+    "Detection, bccd, 256 px": [
+        "task=detection",
+        f"data.path={DATA}/bccd",
+        "data.image_size=256",
+    ],
+    "Detection, COCO, 640 px": ["task=detection", *COCO, "data.image_size=640"],
+    "Panoptic, COCO, 640 px": ["task=panoptic", *COCO, "data.image_size=640"],
+    "Classification, flowers, 224 px": ["task=classification", f"data.path={DATA}/images"],
+    "Classification, 8x8 digits": ["task=classification"],
+    "Video, UTD-MHAD": ["task=video", f"data.path={DATA}/videos"],
+}
+SECONDS = 3.0
+
+
+def rates(argv: list[str]) -> str:
+    """After one pass over the data, or 20 seconds of one, which fills the cache."""
+    job = job_of(argv)
+    streams = feed.streams(job, Share(), job.trainer.accumulate).values()
+    size = sum(stream[0]["index"].size for stream in streams)
+    steps = count()
+
+    def rate(threads: int, seconds: float, most: float) -> float:
+        began = time.monotonic()
+        with closing(prefetched(lambda n: [s[n] for s in streams], steps, threads)) as batches:
+            for done, _ in enumerate(batches, 1):
+                if (spent := time.monotonic() - began) > seconds or done > most:
+                    return done * size / spent
+        raise AssertionError("The stream has no end.")
+
+    cores = 1 if any(stream.in_order for stream in streams) else hardware.cores()
+    rate(cores, 20, job.per_epoch if os.environ.get("MUSTER_IMAGE_CACHE_MB") != "0" else 1)
+    return f"{rate(1, SECONDS, 1e9):,.0f} on one core, {rate(cores, SECONDS, 1e9):,.0f} on {cores}"
+
+
+def main() -> None:
+    if sys.argv[1:]:
+        print(rates(sys.argv[1:]))
+        return
+    if not DATA.is_dir():
+        sys.exit(f"There is no {DATA}. Give your own: task=detection data.path=my_boxes")
+    for name, argv in CASES.items():
+        for label, size in (("cached", "512"), ("not cached", "0")):
+            print(f"{name}, {label}: ", end="", flush=True)
+            environment = os.environ | {"MUSTER_IMAGE_CACHE_MB": size}
+            subprocess.run([sys.executable, __file__, *argv], env=environment, check=True)
+
+
+if __name__ == "__main__":
+    main()
