@@ -96,10 +96,11 @@ def _conv_norm(
     x: tf.Tensor, channels: int, kernel: int, stride: int, conv_name: str, norm_name: str
 ) -> tf.Tensor:
     # With a stride, Keras's "same" pads only at the end, where PyTorch pads both sides.
-    explicit = stride > 1 and kernel > 1
+    one_cell = max(x.shape[1:3]) <= min(stride, kernel - kernel // 2)
+    explicit = stride > 1 and kernel > 1 and not one_cell
     if explicit:
         x = keras.layers.ZeroPadding2D(kernel // 2, name=f"backbone/{conv_name}.pad")(x)
-    x = keras.layers.Conv2D(
+    conv = keras.layers.Conv2D(
         channels,
         kernel,
         stride,
@@ -107,5 +108,22 @@ def _conv_norm(
         use_bias=False,
         kernel_initializer=keras.initializers.VarianceScaling(2.0, "fan_out"),
         name=f"backbone/{conv_name}",
-    )(x)
-    return batch_norm(f"backbone/{norm_name}")(x)
+    )
+    if one_cell:
+        conv.convolution_op = _to_one_cell
+    return batch_norm(f"backbone/{norm_name}")(conv(x))
+
+
+def _to_one_cell(inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """A convolution whose only output lies over the first cell, as a product of matrices.
+
+    At 32 pixels that is the whole last stage, where most of each kernel meets nothing but padding.
+    """
+    _, height, width, channels = inputs.shape
+    side, filters = kernel.shape[0], kernel.shape[-1]
+    # The gradient of unstacking is a plain copy, and that of a slice is several times slower.
+    taps = tf.unstack(tf.reshape(kernel, [side * side, channels, filters]))
+    centre = side * side // 2
+    used = [taps[centre + side * row + column] for row in range(height) for column in range(width)]
+    product = tf.reshape(inputs, [-1, height * width * channels]) @ tf.concat(used, 0)
+    return tf.reshape(product, [-1, 1, 1, filters])

@@ -116,9 +116,11 @@ class Loop:
 
     def _step(self, batches: Iterator[dict[str, Arrays]]) -> None:
         began, number = time.monotonic(), self.progress.step
-        with tf.profiler.experimental.Trace("wait for input"):
-            batch, fed = next(batches), time.monotonic()
+        # Before the batch: taking one sets a thread to work, which then competes for the GIL.
         rates = {name: rate(number) for name, rate in self.rates.items()}
+        with tf.profiler.experimental.Trace("wait for input"):
+            asked, batch = time.monotonic(), next(batches)
+            waited = time.monotonic() - asked
         figures = self.session.step(batch, number, rates, self.host.driver.given(number))
         drawn = [name for name in batch if name in self.job.members]
         # Tasks that take turns have no total, so only each one's own loss is logged.
@@ -131,7 +133,7 @@ class Loop:
         if "loss_scale" in figures:
             self._latest |= {"loss_scale": figures["loss_scale"], "skipped": self.progress.skipped}
         self._inputs = next(iter(batch.values())).get("input")
-        self.pace.add_step(began, fed)
+        self.pace.add_step(began, waited)
         self.host.driver.after_step(self.progress.step)
         self.observer.stepped(self.progress.step, figures["loss"])
 

@@ -41,8 +41,8 @@ class Pace:
         self._training_s = self._waiting_s = 0.0
         self._warned = job.fed  # A driver's batches are its own work, such as playing a game.
 
-    def add_step(self, began: float, fed: float) -> None:
-        """Counts a step that has just ended, given when it began and when it got its batch."""
+    def add_step(self, began: float, waited: float) -> None:
+        """Counts a step that has just ended, given when it began and how long it waited."""
         ended = time.monotonic()
         self._recent.append(ended - began)
         self._steps += 1
@@ -50,7 +50,7 @@ class Pace:
             self.timing["first_step_s"] = ended - self._launched
             return
         self._training_s += ended - began
-        self._waiting_s += fed - began
+        self._waiting_s += waited
         share = self._waiting_s / self._training_s
         self.timing["examples_per_s"] = (self._steps - 1) * self._job.per_update / self._training_s
         self.timing["input_wait"] = share

@@ -222,8 +222,9 @@ class Classification(Task):
         if as_it_is and not (rng and self.randaugment):
             return np.asarray(source[:, ::-1] if flips else source)
         image = augment.cropped(source, spec.input_shape[:2], area, rng)
-        if rng:
-            image = ImageOps.mirror(image) if flips else image
+        if flips:
+            image = ImageOps.mirror(image)
+        if rng and self.randaugment:
             image = augment.rand_augment(image, self.randaugment, self.randaugment_magnitude, rng)
         return (
             np.asarray(image.convert("L"))[..., None]

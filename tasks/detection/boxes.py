@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from muster.contracts import Batch, tf
 
@@ -14,8 +15,12 @@ _LARGEST_LOG_RATIO = math.log(1000 / 16)
 
 def iou(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
     """Intersection over union of two sets of boxes whose leading axes broadcast."""
-    a_top, a_left, a_bottom, a_right = tf.unstack(first, axis=-1)
-    b_top, b_left, b_bottom, b_right = tf.unstack(second, axis=-1)
+    return iou_of_sides(tf.unstack(first, axis=-1), tf.unstack(second, axis=-1))
+
+
+def iou_of_sides(first: Sequence[tf.Tensor], second: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The same, of boxes that are given as their tops, lefts, bottoms and rights."""
+    (a_top, a_left, a_bottom, a_right), (b_top, b_left, b_bottom, b_right) = first, second
     height = tf.nn.relu(tf.minimum(a_bottom, b_bottom) - tf.maximum(a_top, b_top))
     width = tf.nn.relu(tf.minimum(a_right, b_right) - tf.maximum(a_left, b_left))
     both = height * width

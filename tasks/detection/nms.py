@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from muster.contracts import tf
-from muster.tasks.detection.boxes import iou
+from muster.tasks.detection.boxes import iou_of_sides
 
 
 def suppress(
@@ -58,6 +58,8 @@ def keep_best(
     """
     images = scores.shape[0]
     rows = tf.range(images)
+    # Laid out once, so that a round copies whole rows and gathers no single numbers.
+    sides = tf.unstack(tf.gather(boxes, origins, batch_dims=1), axis=-1)
 
     def take_best(
         slot: tf.Tensor, scores: tf.Tensor, tops: tf.Tensor, kept: tf.Tensor
@@ -65,12 +67,13 @@ def keep_best(
         label = tf.argmax(tops, axis=1, output_type=tf.int32)
         where = tf.stack([rows, label], axis=1)
         rivals = tf.gather_nd(scores, where)
-        rival_boxes = tf.gather(boxes, tf.gather_nd(origins, where), batch_dims=1)
+        theirs = [tf.gather_nd(side, where) for side in sides]
         winner = tf.argmax(rivals, axis=1, output_type=tf.int32)
-        box, score = tf.gather(rival_boxes, winner, batch_dims=1), tf.reduce_max(rivals, axis=1)
-        beaten = iou(box[:, None], rival_boxes) > iou_threshold
+        box = [tf.gather_nd(side, tf.stack([rows, winner], axis=1))[:, None] for side in theirs]
+        score = tf.reduce_max(tops, axis=1)
+        beaten = iou_of_sides(box, theirs) > iou_threshold
         rivals = tf.where(beaten | (tf.range(rivals.shape[1]) == winner[:, None]), 0.0, rivals)
-        found = tf.concat([box, score[:, None], tf.cast(label[:, None], tf.float32)], axis=1)
+        found = tf.concat([*box, score[:, None], tf.cast(label[:, None], tf.float32)], axis=1)
         return (
             slot + 1,
             tf.tensor_scatter_nd_update(scores, where, rivals),
