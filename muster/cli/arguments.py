@@ -8,14 +8,18 @@ import os
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from muster.config.compose import Composer, is_run
+from muster.config.validate import refuse_misspellings
 from muster.contracts import ConfigError
+from muster.contracts.collector import in_bulk
 from muster.contracts.errors import suggest
 from muster.registry import plugins
 from muster.runs import trust
 from muster.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from muster.config.compose import Composer
 
 log = logging.getLogger("muster")
 
@@ -65,9 +69,14 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="in Hydra's grammar")
 
 
+@in_bulk()
 def composer(arguments: argparse.Namespace) -> Composer:
     """Loads the plug-ins, and sets Hydra up, as the flags of `add_config_sources` ask."""
     plugins.load(arguments.plugin)
+    if not arguments.config_path:  # A run's folder may bring more plug-ins.
+        refuse_misspellings(getattr(arguments, "overrides", ()))
+    from muster.config.compose import Composer, is_run  # Hydra, which that error did not wait for
+
     if arguments.config_path and is_run(arguments.config_path):
         load_plugins_of(RunFolder.open(arguments.config_path), arguments.plugin)
     return Composer(arguments.config_dir, arguments.config_path, arguments.config_name)

@@ -6,17 +6,15 @@ import argparse
 import re
 import signal
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hydra.types import RunMode
-from omegaconf import OmegaConf
-
-from muster.cli import arguments, listing, terminal
+from muster.cli import arguments, terminal
 from muster.cli.commands import COMMANDS, dispatch
-from muster.config import members, overrides
-from muster.config.compose import Composer, explained
 from muster.contracts import ConfigError
 from muster.contracts.collector import in_bulk
+
+if TYPE_CHECKING:
+    from muster.config.compose import Composer
 
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
@@ -36,6 +34,8 @@ def command(argv: list[str]) -> int:
         raise ConfigError("--resolve and --package go with --cfg.")
     searches = any(line.startswith("search=") for line in given.overrides)
     if given.help:
+        from muster.cli import listing
+
         parser.print_help()
         print()
         listing.groups(composer)
@@ -44,7 +44,9 @@ def command(argv: list[str]) -> int:
 
         return sweeping.start(composer, given, argv)
     elif any(modes):
-        _show(composer, given)
+        from muster.cli import showing
+
+        showing.show(composer, given)
     else:
         return exit_status(_train(composer, given.overrides, argv))
     return 0
@@ -87,28 +89,6 @@ def _train(composer: Composer, lines: list[str], argv: list[str]) -> dict[str, A
     with in_bulk():
         composed = composer.compose(lines)
     return train(composed.config, arguments.origin(argv, choices=composed.choices))
-
-
-def _show(composer: Composer, given: argparse.Namespace) -> None:
-    if given.shell_completion:
-        with explained(composer):
-            composer.hydra.shell_completion(composer.name, given.overrides)
-        return
-    parsed = [overrides.read(line) for line in given.overrides]
-    if given.cfg == "job":  # Validated, resolved, and in the order of the signatures.
-        shown = OmegaConf.create(composer.compose(given.overrides).config)
-        shown = OmegaConf.select(shown, given.package or "", default=ConfigError)
-        if shown is ConfigError:
-            raise ConfigError(f"--package {given.package}: the config has no such key.")
-        print(OmegaConf.to_yaml(shown).rstrip() if OmegaConf.is_config(shown) else shown)
-        return
-    composer.load(parsed, RunMode.RUN)
-    lines = [line for line in overrides.for_hydra(parsed) if not members.is_members(line)]
-    with explained(composer):
-        if given.cfg:
-            composer.hydra.show_cfg(composer.name, lines, given.cfg, given.package, given.resolve)
-        else:
-            composer.hydra.show_info(given.info, composer.name, lines)
 
 
 def _parser() -> arguments.Parser:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from muster.contracts import ConfigError, FedTask, Trainer
@@ -55,6 +55,28 @@ def validate(
         result[key] = _place(key, result[key])
     _check_together(result)
     return result
+
+
+def refuse_misspellings(lines: Sequence[str]) -> None:
+    """Refuses overrides that no composition could accept, in half the time of trying one.
+
+    A key counts only if no entry has it and one is close. All else is left to `validate`, which
+    knows the chosen entries and so can say more.
+    """
+    typed = dict(line.lstrip("+").partition("=")[::2] for line in lines)
+    known = {g: [n for e in entries.of_kind(g).values() for n in e.params] for g in entries.GROUPS}
+    anywhere = {"name", *keys.TOP_LEVEL, *(name for names in known.values() for name in names)}
+    mistakes = []
+    for key, value in typed.items():
+        group, _, name = key.partition(".")
+        if group not in known or not name.isidentifier() or name in anywhere:
+            continue
+        if entry := entries.of_kind(group).get(typed.get(group, "")):
+            mistakes.append(_unknown(key, value, {group: entry}))
+        elif near := suggest(name, known[group], f"{group}.", cutoff=0.8):
+            mistakes.append(f"{key}={value}: no {group} has a parameter {name!r}.{near}")
+    if mistakes:
+        raise ConfigError("\n".join(mistakes))
 
 
 def _place(key: str, folder: str | None) -> str | None:

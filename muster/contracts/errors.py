@@ -22,10 +22,10 @@ class DataError(MusterError):
     exit_status = 2
 
 
-def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
+def suggest(word: str, choices: Iterable[str], prefix: str = "", cutoff: float = 0.55) -> str:
     """A sentence that names the choice nearest to `word`, or "" if none is near."""
     by_lower = {choice.lower(): choice for choice in choices}
-    near = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.55)
+    near = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
     return f" Did you mean {prefix}{by_lower[near[0]]}?" if near else ""
 
 

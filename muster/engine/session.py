@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,6 +33,7 @@ class Session:
 
     Attributes:
         predict: Runs the first member's model on arrays.
+        beside_first_step: Work for another thread during the next step. Its errors are dropped.
         traced: Whether `trace` has been called.
         repeatable: Whether it has shown that a snapshot holds all of the step's state.
     """
@@ -58,6 +60,7 @@ class Session:
         self._step = tracing.graph(step.__call__, runtime)
         self._measure = tracing.graph(lambda f: runtime.devices.run(self._forward_only, f), runtime)
         self._averaged: Arrays | None = None
+        self.beside_first_step: Callable[[], object] | None = None
         self.traced = self.repeatable = False
 
     def trace(self, batches: Mapping[str, Arrays], given: Mapping[str, np.ndarray]) -> None:
@@ -86,7 +89,8 @@ class Session:
     ) -> dict[str, float]:
         """Takes one step, with a rate for each of its updates, and returns its figures."""
         self._averaged = None
-        with tracing.explaining_refusals():
+        work, self.beside_first_step = self.beside_first_step, None
+        with tracing.explaining_refusals(), _meanwhile(work):
             figures, measures = self._step(
                 self._feeds(batches, number, given),
                 {name: tf.constant(rate, tf.float32) for name, rate in rates.items()},
@@ -198,3 +202,13 @@ class Session:
                 tracing.forward(part.task, part.model, batch, training=True)
         statistics = {name: tf.identity(v) for name, v in self.network.statistics.items()}
         return dict(self.runtime.devices.total(statistics))
+
+
+@contextmanager
+def _meanwhile(work: Callable[[], object] | None) -> Iterator[None]:
+    if work is None:
+        yield
+        return
+    with in_bulk(), ThreadPoolExecutor(1, thread_name_prefix="muster-ahead") as pool:
+        pool.submit(work)
+        yield
