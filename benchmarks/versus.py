@@ -31,7 +31,7 @@ Samples = Mapping[str, Sequence[float]]
 MUSTER, BARE, UNCACHED = "Muster", "bare step", "Muster, no image cache"
 PEER, STOCK = "Garden, Muster's environment", "Garden, as installed"
 RATES = [n / 1000 for n in range(1, 9)]
-WINDOWS_PER_ROUND = 4
+WINDOWS_PER_ROUND = 10
 WARM_UP = 2  # windows, of which the first compiles
 
 

@@ -36,7 +36,7 @@ class Workload:
 DETECTOR = Workload(
     records="blood_cells",
     batch=8,
-    window=3,
+    window=2,
     muster=(
         "task=detection",
         "data.path='{data}/bccd'",
@@ -92,11 +92,11 @@ def _classifier(
     )
 
 
-CLASSIFIER = _classifier("thumbnails", 32, 6, ("model.backbone=resnet18",), {"model_id": 18})
+CLASSIFIER = _classifier("thumbnails", 32, 5, ("model.backbone=resnet18",), {"model_id": 18})
 SMALL = _classifier(
     "photos",
     32,
-    20,
+    10,
     ("model.backbone=resnet10_quarter", f"--plugin={_SLIM}"),
     {"model_id": 10, "depth_multiplier": 0.25},
 )

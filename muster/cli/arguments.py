@@ -16,10 +16,10 @@ from muster.contracts.collector import in_bulk
 from muster.contracts.errors import suggest
 from muster.registry import plugins
 from muster.runs import trust
-from muster.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from muster.config.compose import Composer
+    from muster.runs.folder import RunFolder
 
 log = logging.getLogger("muster")
 
@@ -75,7 +75,9 @@ def composer(arguments: argparse.Namespace) -> Composer:
     plugins.load(arguments.plugin)
     if not arguments.config_path:  # A run's folder may bring more plug-ins.
         refuse_misspellings(getattr(arguments, "overrides", ()))
-    from muster.config.compose import Composer, is_run  # Hydra, which that error did not wait for
+    # These load Hydra, for which that error need not wait.
+    from muster.config.compose import Composer, is_run
+    from muster.runs.folder import RunFolder
 
     if arguments.config_path and is_run(arguments.config_path):
         load_plugins_of(RunFolder.open(arguments.config_path), arguments.plugin)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, cast
@@ -13,7 +13,7 @@ import numpy as np
 
 from muster.contracts import FedTask, MusterError, Task, tf
 from muster.contracts.seeds import seeded
-from muster.data.pipeline import EvalBatches, prefetched
+from muster.data.pipeline import Arrays, EvalBatches, prefetched
 from muster.data.splits import Subset
 from muster.engine import tracing
 from muster.engine.fed import Predictor
@@ -65,6 +65,12 @@ class Evaluator:
             {name: picture for part in parts for name, picture in part.pictures.items()},
         )
 
+    def trace(self) -> None:
+        """Traces ahead of the first evaluation, where a step may be running meanwhile."""
+        for member in self._members:
+            if isinstance(member, _OfMember):
+                member.may_overlap(self._split)
+
 
 class _OfFedMember:
     def __init__(self, part: Part, runtime: Runtime) -> None:
@@ -97,6 +103,17 @@ class _OfMember:
         self._pictures = job.trainer.pictures if draws else 0
         self._plus: dict[str, float] = {}
         self._step = tracing.graph(self._on_all_replicas, runtime)
+        self._changes_nothing: bool | None = None
+
+    def may_overlap(self, split: str) -> bool:
+        """Whether a batch of the split can run beside another. Finding out traces the step."""
+        batches = self._of_split(split)[0]
+        if batches.in_order or not self._runtime.can_overlap:
+            return False
+        if self._changes_nothing is None:
+            function = self._step.get_concrete_function(self._feed(batches[0], 0))
+            self._changes_nothing = tracing.changes_nothing(function)
+        return self._changes_nothing
 
     def evaluate(
         self, split: str, on_batch: Callable[[int, int], None], limit: int | None
@@ -107,11 +124,9 @@ class _OfMember:
         counts: dict[str, float] = defaultdict(float)
         pictures: dict[str, np.ndarray] = {}
         numbers = range(len(batches))[: limit or self._member.config.get("eval_batches")]
-        threads = 1 if batches.in_order else self._runtime.threads
-        with closing(prefetched(batches.__getitem__, numbers, threads)) as stream:
-            for number, batch in enumerate(stream):
+        with closing(self._results(split, numbers)) as results:
+            for number, (losses, counted, measures) in enumerate(results):
                 real = batches.real(number)
-                losses, counted, measures = self._run(batch, number, real)
                 for name, values in losses.items():
                     sums[name] += values.sum(dtype=np.float64)
                     counts[name] += counted[name].sum(dtype=np.float64) if name in counted else real
@@ -140,11 +155,26 @@ class _OfMember:
             )
         return self._splits[split]
 
-    def _run(self, batch: Any, number: int, real: int) -> Any:
+    def _results(self, split: str, numbers: range) -> Generator[Any]:
+        """What the step gives for each batch, in order and without the padding."""
+        batches = self._of_split(split)[0]
+
+        def run(numbered: tuple[int, Arrays]) -> Any:
+            number, batch = numbered
+            results, real = self._step(self._feed(batch, number)), batches.real(number)
+            return tf.nest.map_structure(lambda rows: rows.numpy()[:real], results)
+
+        threads = 1 if batches.in_order else self._runtime.threads
+        with closing(prefetched(batches.__getitem__, numbers, threads)) as stream:
+            if len(numbers) > 1 and self.may_overlap(split):
+                yield from prefetched(run, enumerate(stream), 2)
+            else:
+                yield from map(run, enumerate(stream))
+
+    def _feed(self, batch: Arrays, number: int) -> Any:
         share = self._runtime.devices.share
         feed = with_keys(batch, self._job.config["seed"], "evaluation", number, share)
-        results = self._step(tf.nest.map_structure(tf.constant, feed))
-        return tf.nest.map_structure(lambda rows: rows.numpy()[:real], results)
+        return tf.nest.map_structure(tf.constant, feed)
 
     def _losses(self, sums: Mapping[str, float], counts: Mapping[str, float]) -> Figures:
         """The losses as if the whole split were one batch."""

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from muster.contracts import ConfigError, Driver
 from muster.contracts.errors import suggest
-from muster.data.streams import Stream
 from muster.engine import feed, tracing
 from muster.engine.job import Job
 from muster.engine.session import Session
@@ -14,10 +11,7 @@ from muster.registry import entries
 
 
 def rehearse(job: Job, session: Session, driver: Driver) -> None:
-    """Traces the step, and tries an evaluation batch wherever users' code or keys take part.
-
-    Elsewhere nothing waits for that trial, which still makes the first evaluation quicker.
-    """
+    """Traces the step, and tries an evaluation batch wherever users' code or keys take part."""
     streams = feed.streams(job, session.runtime.devices.share, job.trainer.accumulate)
     batches = {name: stream[0] for name, stream in streams.items()}
     for batch in batches.values() if job.trainer.log_inputs else ():
@@ -42,20 +36,9 @@ def rehearse(job: Job, session: Session, driver: Driver) -> None:
                 f"trainer.monitor={job.monitor}: evaluation has no such figure."
                 f"{suggest(job.monitor, figures)}\n  It has: {', '.join(figures)}"
             )
-    elif _has_an_idle_core(job, session):
-        session.beside_first_step = partial(session.evaluator.evaluate, limit=1)
+    else:  # TensorFlow optimises the step's graph on one core, for a second or more.
+        session.beside_first_step = session.evaluator.trace
     if job.goal is None:
         raise ConfigError(
             f"trainer.monitor={job.monitor}: add trainer.goal=max or trainer.goal=min."
         )
-
-
-def _has_an_idle_core(job: Job, session: Session) -> bool:
-    """TensorFlow optimises the step's graph on one core, for a second or more.
-
-    Replicas must meet in one order, an accelerator's memory may be full, and a stream would move.
-    """
-    runtime = session.runtime
-    streams = (isinstance(m.splits["validation"], Stream) for m in job.members.values())
-    alone = runtime.devices.kind == "CPU" and runtime.devices.replicas == 1 < runtime.threads
-    return alone and not (runtime.eager or runtime.xla or job.fed or any(streams))

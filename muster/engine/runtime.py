@@ -31,6 +31,15 @@ class Runtime:
         modes = ["XLA"] * self.xla + ["eager"] * self.eager
         return ", ".join([str(self.devices), self.precision, f"{self.threads} threads", *modes])
 
+    @property
+    def can_overlap(self) -> bool:
+        """Whether two graphs may run at once, to fill the moments in which one leaves cores idle.
+
+        Replicas must meet in one order, and an accelerator's memory may be full.
+        """
+        alone = self.devices.kind == "CPU" and self.devices.replicas == 1
+        return alone and self.threads > 1 and not (self.eager or self.xla)
+
     def describe(self) -> dict[str, Any]:
         settings = {name: value for name, value in vars(self).items() if name != "devices"}
         return {"devices": self.devices.names, "replicas": self.devices.replicas, **settings}

@@ -22,6 +22,10 @@ _STATEFUL_RANDOM = frozenset(
         "TruncatedNormal",
     }
 )
+# TensorFlow counts these as stateful. The bodies of the last four are judged op by op.
+_ONLY_READING = frozenset(
+    {"ReadVariableOp", "ResourceGather", "Assert", "StatefulPartitionedCall", "While", "If", "Case"}
+)
 
 
 def graph(function: Callable[..., Any], runtime: Runtime) -> Any:
@@ -89,9 +93,21 @@ def checked_losses(
 
 def stateful_random_ops(function: Any) -> set[str]:
     """The random ops of a concrete function that keep state of their own."""
+    return _kinds_of_op(function) & _STATEFUL_RANDOM
+
+
+def changes_nothing(function: Any) -> bool:
+    """Whether calls of a concrete function leave no trace, so that their order cannot matter."""
+    from tensorflow.python.framework import op_def_registry
+
+    found = map(op_def_registry.get, _kinds_of_op(function) - _ONLY_READING)
+    return not any(op is not None and op.is_stateful for op in found)  # None is an inner function.
+
+
+def _kinds_of_op(function: Any) -> set[str]:
     definition = function.graph.as_graph_def()
     nodes = [definition.node, *(inner.node_def for inner in definition.library.function)]
-    return {node.op for group in nodes for node in group} & _STATEFUL_RANDOM
+    return {node.op for group in nodes for node in group}
 
 
 def check_rows(measures: Any, batch: Batch) -> None:

@@ -9,6 +9,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -74,17 +75,22 @@ def save(root: Place, checkpoint: Checkpoint) -> None:
     try:
         hashes = {}
         for name, arrays in zip(_FILES, (checkpoint.weights, checkpoint.state), strict=True):
-            content = safetensors.numpy.save(
-                {k: np.asarray(v, order="C") for k, v in arrays.items()}
-            )
-            (place / name).write(content)
-            hashes[name] = hashlib.sha256(content).hexdigest()
+            hashes[name] = _write(place / name, arrays)
         marker = {"format": FORMAT, "sha256": hashes, "progress": checkpoint.progress}
         (place / MARKER).write_json(marker)
     except OSError:
         with suppress(OSError):
             place.remove()
         raise
+
+
+def _write(place: Place, arrays: Arrays) -> str:
+    """Returns the file's SHA-256, which is worked out while the disk is busy."""
+    content = safetensors.numpy.save({k: np.asarray(v, order="C") for k, v in arrays.items()})
+    with ThreadPoolExecutor(1) as pool:
+        sha = pool.submit(hashlib.sha256, content)
+        place.write(content)
+    return sha.result().hexdigest()
 
 
 def amend(root: Place, progress: Mapping[str, Any]) -> None:
