@@ -20,18 +20,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TypeVar
 
 from common import ROOT, verdict
 from race.contenders import Garden, Muster, Track, musters_environment
 from race.workloads import CLASSIFIER, DETECTOR, SMALL, Workload
 
+T = TypeVar("T")
 Side = Muster | Garden
 Samples = Mapping[str, Sequence[float]]
 
 MUSTER, BARE, UNCACHED = "Muster", "bare step", "Muster, no image cache"
 PEER, STOCK = "Garden, Muster's environment", "Garden, as installed"
 RATES = [n / 1000 for n in range(1, 9)]
-WINDOWS_PER_ROUND = 10
+WINDOWS = 10  # in a round
 WARM_UP = 2  # windows, of which the first compiles
 
 
@@ -56,9 +58,10 @@ class Race:
     def input(self) -> bool:
         uncached = Muster(self.track, UNCACHED, environment={"MUSTER_IMAGE_CACHE_MB": "0"})
         speeds = self._speeds(SMALL, [self.muster, uncached, *self.peers])
+        decoding = {name: own for name, own in speeds.items() if name != MUSTER}
+        del speeds[UNCACHED]
         met = _report("input-bound, images/s", speeds, {PEER: (2, None)})
-        del speeds[MUSTER]
-        _report("the same, decoding every image", speeds, {})
+        _report("the same, decoding every image anew", decoding, {})
         return met
 
     def start(self) -> bool:
@@ -107,38 +110,48 @@ class Race:
         return _report(f"{label}, images/s", speeds, {BARE: (0.95, None), PEER: (1, None)})
 
     def _speeds(self, workload: Workload, sides: Sequence[Side]) -> dict[str, list[float]]:
-        """Images a second in each window.
+        """Images a second in each window. Every round is a new launch, since those differ too."""
+        speeds: dict[str, list[float]] = {side.name: [] for side in sides}
+        sizes: dict[str, int] = {}
+        # An accelerator serves one process at a time.
+        groups = [sides] if self.track.device == "cpu" else [[side] for side in sides]
+        for group in _in_turn(groups, self.rounds):
+            self._take_turns(workload, group, speeds, sizes)
+        print(f"\nparameters: Muster {sizes[MUSTER]:,}, Garden {sizes[PEER]:,}", end="")
+        return speeds
 
-        On a CPU the sides take turns window by window, with the others paused, so that a machine
-        whose speed drifts treats all alike. An accelerator serves one process at a time.
-        """
+    def _take_turns(
+        self,
+        workload: Workload,
+        sides: Sequence[Side],
+        speeds: Mapping[str, list[float]],
+        sizes: dict[str, int],
+    ) -> None:
+        """One side runs for a window while the others are paused, so that drift hits all alike."""
         every = workload.window * (1 if self.track.device == "cpu" else 20)
-        windows = WARM_UP + WINDOWS_PER_ROUND * self.rounds
-        speeds, counts = defaultdict(list), {}
-        for group in [sides] if self.track.device == "cpu" else [[side] for side in sides]:
-            with ExitStack() as stack:
-                launches, done = {}, {}
-                for side in group:
-                    launch = stack.enter_context(side.launch(workload, windows * every, every))
-                    if isinstance(side, Muster):
-                        counts[side.name] = int(launch.until(side.parameters)[1].replace(",", ""))
-                    launch.until(side.reached(WARM_UP * every))
-                    launch.pause()
-                    launches[side.name], done[side.name] = launch, itertools.count(WARM_UP + 1)
-                for side in _in_turn(group, windows - WARM_UP):
-                    (launch := launches[side.name]).resume()
-                    began = launch.seconds
-                    launch.until(side.reached(next(done[side.name]) * every))
-                    speeds[side.name].append(every * workload.batch / (launch.seconds - began))
-                    launch.pause()
-                if peer := launches.get(PEER):  # It states its size only at the very end.
-                    peer.resume()
-                    counts[PEER] = round(float(peer.until(Garden.parameters)[1]) * 1e6)
-        print(f"\nparameters: Muster {counts[MUSTER]:,}, Garden {counts[PEER]:,}", end="")
-        return dict(speeds)
+        with ExitStack() as stack:
+            launches, done = {}, {}
+            for side in sides:
+                # A few steps more, so that no timed one is spared the making of further batches.
+                launch = side.launch(workload, (WARM_UP + WINDOWS) * every + 4, every)
+                launches[side.name] = stack.enter_context(launch)
+                if isinstance(side, Muster):
+                    sizes[side.name] = int(launch.until(side.parameters)[1].replace(",", ""))
+                launch.until(side.reached(WARM_UP * every))
+                launch.pause()
+                done[side.name] = itertools.count(WARM_UP + 1)
+            for side in _in_turn(sides, WINDOWS):
+                (launch := launches[side.name]).resume()
+                began = launch.seconds
+                launch.until(side.reached(next(done[side.name]) * every))
+                speeds[side.name].append(every * workload.batch / (launch.seconds - began))
+                launch.pause()
+            if PEER in launches and PEER not in sizes:  # It states its size only at the very end.
+                launches[PEER].resume()
+                sizes[PEER] = round(float(launches[PEER].until(Garden.parameters)[1]) * 1e6)
 
 
-def _in_turn(sides: Sequence[Side], rounds: int) -> Iterator[Side]:
+def _in_turn(sides: Sequence[T], rounds: int) -> Iterator[T]:
     """Forwards and backwards by turns, so that a steady drift favours none."""
     for number in range(rounds):
         yield from reversed(sides) if number % 2 else sides
