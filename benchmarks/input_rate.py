@@ -1,13 +1,14 @@
-"""How many examples a second the input pipeline alone gives, on one core and on all.
+"""How many examples a second the input pipeline alone gives, on one thread and on all cores.
 
 python benchmarks/input_rate.py [KEY=VALUE ...]
 
-With settings it measures that run's own data. To feed an accelerator, the figure for all cores
-must be above the examples a second that the accelerator takes.
+With settings it measures that run's own data, and without any the cases of docs/results.md.
+To feed an accelerator, the figure for all cores must be above what the accelerator takes.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import subprocess
 import sys
@@ -18,6 +19,8 @@ from itertools import count
 from common import ROOT
 from race.bare import job_of
 
+from muster import ConfigError, MusterError
+from muster.cli import terminal
 from muster.data.pipeline import Share, prefetched
 from muster.engine import feed, hardware
 
@@ -41,6 +44,8 @@ SECONDS = 3.0
 def rates(argv: list[str]) -> str:
     """After one pass over the data, or 20 seconds of one, which fills the cache."""
     job = job_of(argv)
+    if job.fed:
+        raise ConfigError("This task's trainer makes its own batches, so it has no input pipeline.")
     streams = feed.streams(job, Share(), job.trainer.accumulate).values()
     size = sum(stream[0]["index"].size for stream in streams)
     steps = count()
@@ -55,12 +60,21 @@ def rates(argv: list[str]) -> str:
 
     cores = 1 if any(stream.in_order for stream in streams) else hardware.cores()
     rate(cores, 20, job.per_epoch if os.environ.get("MUSTER_IMAGE_CACHE_MB") != "0" else 1)
-    return f"{rate(1, SECONDS, 1e9):,.0f} on one core, {rate(cores, SECONDS, 1e9):,.0f} on {cores}"
+    one, every = rate(1, SECONDS, math.inf), rate(cores, SECONDS, math.inf)
+    return f"{one:,.0f} examples/s on one thread, and {every:,.0f} on {cores}"
 
 
 def main() -> None:
+    if {"-h", "--help"} & set(sys.argv):
+        print(__doc__)
+        return
     if sys.argv[1:]:
-        print(rates(sys.argv[1:]))
+        try:
+            with terminal.showing_log():
+                print(rates(sys.argv[1:]))
+        except MusterError as error:
+            terminal.error(str(error))
+            sys.exit(error.exit_status)
         return
     if not DATA.is_dir():
         sys.exit(f"There is no {DATA}. Give your own: task=detection data.path=my_boxes")

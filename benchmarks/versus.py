@@ -2,6 +2,12 @@
 
 python benchmarks/versus.py [PART ...] [--device cpu|gpu|tpu] [--rounds N] [--data FOLDER]
 
+detector, classifier  images a second, against the peer and against the bare step
+input                 the same for a small model on full-size JPEGs
+start                 the detector's launch to its first step, first evaluation and peak memory
+trials                a sweep of eight short trials, against eight launches
+typo                  the launch to the error for a misspelled key
+
 A ratio is Muster's figure over the other side's: the median of the pairs, then their range.
 Targets hold against Model Garden with Muster's environment. docs/results.md has the method.
 """
@@ -184,9 +190,15 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
-    parser.add_argument("--device", choices=("cpu", "gpu", "tpu"), default="cpu")
-    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
-    parser.add_argument("--rounds", type=int, default=3, help="more give a surer median")
+    parser.add_argument(
+        "--device", choices=("cpu", "gpu", "tpu"), default="cpu", help="default: cpu"
+    )
+    parser.add_argument(
+        "--precision", choices=("float32", "bfloat16"), default="float32", help="default: float32"
+    )
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="default: 3; more give a surer median"
+    )
     parser.add_argument(
         "--data", type=Path, default=ROOT.parent / "shared" / "data", help="the real data sets"
     )

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 
 class Launch:
@@ -50,7 +51,7 @@ class Launch:
             self._tail.append(line)
             if found := re.search(pattern, line):
                 return found
-        sys.exit(f"{' '.join(self._argv)}\nended without {pattern!r}:\n{''.join(self._tail)}")
+        self._give_up()
 
     def pause(self) -> None:
         self._process.send_signal(signal.SIGSTOP)
@@ -67,5 +68,9 @@ class Launch:
         self._tail.extend(self._process.stdout)
         _, self._process.returncode, usage = os.wait4(self._process.pid, 0)
         if self._process.returncode and not early:
-            sys.exit(f"{' '.join(self._argv)}\nfailed:\n{''.join(self._tail)}")
+            self._give_up()
         return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 2**30
+
+    def _give_up(self) -> NoReturn:
+        program = " ".join(self._argv[1:3])
+        sys.exit(f"{''.join(self._tail)}\nThe race is off: `{program} ...` has ended as above.")

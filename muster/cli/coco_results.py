@@ -10,6 +10,7 @@ from typing import Any
 from muster.contracts import DataError, DataSpec
 from muster.contracts.errors import some
 from muster.data.documents import load_json
+from muster.data.segments import things_of
 from muster.data.text import class_name
 from muster.data.tree import parts_of, shared
 
@@ -25,9 +26,8 @@ class CocoResults:
     def __init__(self, spec: DataSpec, annotations: Path | None) -> None:
         self.results: list[dict[str, Any]] = []
         self._annotations = annotations
-        self._classes = dict(
-            zip(spec.classes, spec.class_ids or range(len(spec.classes)), strict=True)
-        )
+        ids = dict(zip(spec.classes, spec.class_ids or range(len(spec.classes)), strict=True))
+        self._classes = {name: ids[name] for name in things_of(spec)}  # Stuff is no object.
         self._images: dict[str, list[tuple[list[str], Mapping[str, Any]]]] = defaultdict(list)
         self._taken: dict[Any, str] = {}
         if annotations:

@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     import pandas
 
 _OWN = ("status", "rank", "score", "metric", "goal", "best_step", "step", "steps", "started")
+_SPEED = ("examples_per_s", "input_wait")
 
 FIXED: dict[str, Callable[[Run], Any]] = {
     "run": attrgetter("path"),
-    **{name: attrgetter(name) for name in (*_OWN, "tags", "ranking", "error")},
+    **{name: attrgetter(name) for name in (*_OWN, *_SPEED, "tags", "ranking", "error")},
     "sweep": lambda run: run.sweep and run.sweep.path,
 }
 METRICS = "metrics."
@@ -82,7 +83,7 @@ def frame(runs: Sequence[Run]) -> pandas.DataFrame:
         for column in every(runs)
     }
     whole = dict.fromkeys(("rank", "best_step", "step", "steps"), "Int64")
-    fractional = dict.fromkeys(("score", *metrics(runs)), "float64")
+    fractional = dict.fromkeys(("score", *_SPEED, *metrics(runs)), "float64")
     table = pandas.DataFrame(cells).astype(whole | fractional)
     table["started"] = pandas.to_datetime(table["started"], utc=True, errors="coerce")
     return table

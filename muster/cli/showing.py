@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 
 from hydra.types import RunMode
 from omegaconf import OmegaConf
@@ -10,6 +11,8 @@ from omegaconf import OmegaConf
 from muster.config import members, overrides
 from muster.config.compose import Composer, explained
 from muster.contracts import ConfigError
+
+_OF_A_SWEEP = re.compile(r"\+*(search|sweep_dir|hydra[./]launcher)[.=]")
 
 
 def show(composer: Composer, given: argparse.Namespace) -> None:
@@ -20,7 +23,9 @@ def show(composer: Composer, given: argparse.Namespace) -> None:
         return
     parsed = [overrides.read(line) for line in given.overrides]
     if given.cfg == "job":  # Validated, resolved, and in the order of the signatures.
-        shown = OmegaConf.create(composer.compose(given.overrides).config)
+        sweeping = any(_OF_A_SWEEP.match(line) for line in given.overrides)
+        composed = composer.compose(given.overrides, sweeping=sweeping)
+        shown = OmegaConf.create(composed.config | (composed.sweep if sweeping else {}))
         shown = OmegaConf.select(shown, given.package or "", default=ConfigError)
         if shown is ConfigError:
             raise ConfigError(f"--package {given.package}: the config has no such key.")

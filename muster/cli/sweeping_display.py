@@ -53,7 +53,7 @@ class Board:
         search = ledger.header["search"]
         kept = f", {len(ended)} of them finished" if ended else ""
         total = max(search.get("trials", 0), len(ledger.trials))
-        terminal.say(f"sweep   {search['name']}, {total} trials{kept}")
+        terminal.say(f"sweep   {search['name']}, {total} trial{'s' * (total != 1)}{kept}")
         terminal.say(f"folder  {ledger.place}")
         if self._console.is_terminal and not self._console.is_dumb_terminal:
             self._live = Live(console=self._console, auto_refresh=False)

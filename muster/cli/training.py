@@ -28,6 +28,8 @@ def command(argv: list[str]) -> int:
         return dispatch([word, *argv[:place], *argv[place + 1 :]])
     composer = arguments.composer(given)
     modes = [given.multirun, given.cfg, given.info, given.shell_completion]
+    if given.multirun and given.cfg:
+        raise ConfigError("--cfg shows one trial. Drop --multirun, and give each key one value.")
     if sum(map(bool, modes)) > 1:
         raise ConfigError("Give only one of --multirun, --cfg, --info and --shell-completion.")
     if (given.resolve or given.package) and not given.cfg:

@@ -77,11 +77,11 @@ def _advice(job: Job) -> list[str]:
         ]
     advice = []
     if job.config["threads"] < hardware.cores():
-        advice.append(f"Raise threads={job.config['threads']} to {hardware.cores()}.")
+        advice.append(f"Set threads={hardware.cores()}, to use every core.")
     if images.cache_overflowed():
         cache = limits.IMAGE_CACHE_MB
         advice.append(
-            f"The decoded images do not fit in their {cache.value:,} MiB: raise {cache.variable}, "
+            f"Images are decoded again and again: raise {cache.variable} from {cache.value}, "
             "or store the photos no larger than the model needs."
         )
     return [

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from muster.contracts import ConfigError, MusterError, tf
+from muster.registry import values
 from muster.runs.files import Place, as_os_error
 
 _SKIPPED, _TRACED = 2, 5
@@ -14,18 +15,22 @@ _SKIPPED, _TRACED = 2, 5
 log = logging.getLogger("muster")
 
 
-def steps_to_trace(wanted: bool | tuple[int, int], done: int, steps: int) -> range:
-    """Of a launch that has `done` of its `steps` behind it. They are numbered from 1."""
-    if wanted is True:  # The first step compiles, and the second still fills the input queue.
-        last = min(done + _SKIPPED + _TRACED, steps)
-        return range(max(last - _TRACED + 1, min(done + _SKIPPED, last - 1) + 1), last + 1)
+def steps_to_trace(wanted: bool | tuple[int, int], done: int, steps: int, *, new: bool) -> range:
+    """The steps, numbered from 1, of a launch that has `done` of its `steps` behind it.
+
+    A wish that is `new`, and not kept from an earlier launch, is refused if it cannot be met.
+    """
     if wanted is False:
         return range(0)
-    first, last = wanted
-    if last > steps:
-        raise ConfigError(f"trainer.profile=[{first},{last}]: the run ends at step {steps}.")
-    if last <= done < steps:
-        log.warning("trainer.profile=[%d,%d]: those steps are past, so none is traced.", *wanted)
+    if wanted is True:  # The first step compiles, and the second still fills the input queue.
+        first, last = min(done + _SKIPPED + 1, steps), min(done + _SKIPPED + _TRACED, steps)
+    else:
+        first, last = wanted
+    setting = f"trainer.profile={values.show(values.plain(wanted))}"
+    if new and last > steps:
+        raise ConfigError(f"{setting}: the run ends at step {steps}.")
+    if new and last <= done:
+        raise ConfigError(f"{setting}: the run is at step {done}, so none of those steps is left.")
     return range(max(first, done + 1), last + 1)
 
 

@@ -82,7 +82,10 @@ def train(
         session = warm.session(job, active)
         checkpoint = _begin_from(checkpoint, job, session, is_chief)
         progress = Progress(**checkpoint.progress) if checkpoint else Progress()
-        traced = steps_to_trace(job.trainer.profile, progress.step, job.steps)
+        kept = (
+            resuming and folder.config()["trainer"].get("profile") == config["trainer"]["profile"]
+        )
+        traced = steps_to_trace(job.trainer.profile, progress.step, job.steps, new=not kept)
         host = Host(job, session)
         stack.callback(host.driver.close)
         if checkpoint and progress.step:

@@ -58,6 +58,7 @@ class Run:
     Attributes:
         score: The best value of `metric`, which it had at `best_step`.
         metrics: The last evaluation.
+        examples_per_s: Its speed in training, of which `input_wait` is the share spent waiting.
         ranking: Says what was scored on which data. Only runs that agree in it are comparable.
         rank: Its place in that ranking, among the selected runs that completed.
         written: Whether there are files of it.
@@ -73,6 +74,8 @@ class Run:
     score: float | None = None
     best_step: int | None = None
     metrics: dict[str, float | None] = field(default_factory=dict)
+    examples_per_s: float | None = None
+    input_wait: float | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     started: str | None = None
     tags: list[str] = field(default_factory=list)
@@ -193,6 +196,9 @@ def _read_result(run: Run, folder: RunFolder) -> None:
     run.score = score if is_number(score) else None
     figures = _field(result, "metrics", where, dict)
     run.metrics = {name: value if is_number(value) else None for name, value in figures.items()}
+    timing = _field(result, "timing", where, dict, _NONE) or {}
+    speeds = (timing.get(name) for name in ("examples_per_s", "input_wait"))
+    run.examples_per_s, run.input_wait = (x if is_number(x) else None for x in speeds)
 
 
 def _read_environment(run: Run, folder: RunFolder) -> None:

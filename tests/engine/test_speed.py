@@ -59,7 +59,7 @@ def test_a_long_wait_is_warned_of_once_with_what_applies(monkeypatch, heard, thr
     timed(monkeypatch, [(1, 0.4)] * 30, threads)
     (warning,) = heard
     assert "40% of its time" in warning
-    assert ("Raise threads=1 to 4" in warning) == (threads == 1)
+    assert ("Set threads=4" in warning) == (threads == 1)
     assert ("MUSTER_IMAGE_CACHE_MB" in warning) == overflowed
 
 
@@ -82,6 +82,7 @@ def test_the_loop_reports_the_time_in_which_it_has_no_batch(monkeypatch, capsys)
     monkeypatch.setattr(host.Host, "batches", slow)
     monkeypatch.setattr(loop.Session, "step", step)
     assert train_toy("trainer.steps=4")["timing"]["input_wait"] == pytest.approx(0.75)
+    assert muster.list_runs().input_wait.tolist() == pytest.approx([0.75])
     assert "with 75% of that time spent waiting for input" in capsys.readouterr().out
 
 
@@ -105,7 +106,7 @@ def test_a_bad_cache_size_is_named(monkeypatch, value):
     ],
 )
 def test_the_steps_that_are_traced(wanted, done, steps, traced):
-    assert list(steps_to_trace(wanted, done, steps)) == traced
+    assert list(steps_to_trace(wanted, done, steps, new=True)) == traced
 
 
 def traced_events(run):
@@ -145,6 +146,13 @@ def test_a_profile_that_cannot_be_taken_is_refused(steps, message):
     with pytest.raises(muster.ConfigError, match=message):
         train_toy("trainer.steps=6", f"trainer.profile={steps}", "run_dir=run")
     assert not Path("run/result.json").exists()
+
+
+def test_a_resume_refuses_a_new_profile_of_past_steps_but_not_its_own(capsys):
+    run = train_toy("trainer.steps=4", "trainer.profile=[2,3]")
+    assert command("resume", run["run_dir"], "trainer.steps=6") == 0
+    assert command("resume", run["run_dir"], "trainer.profile=true") == 2
+    assert "trainer.profile=true: the run is at step 6" in capsys.readouterr().err
 
 
 @pytest.fixture

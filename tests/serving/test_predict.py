@@ -17,6 +17,7 @@ from trained import COLOURS, IDS, classifier, detector, predicted, refused  # no
 
 import muster
 from muster.cli.api import load
+from muster.cli.coco_results import CocoResults
 
 
 def test_predictions_are_those_of_evaluation_with_the_averaged_weights(classifier, capsys):
@@ -145,6 +146,20 @@ def test_boxes_are_in_the_upright_original_with_the_users_ids(detector, capsys):
     assert (result["image_id"], result["category_id"]) == (42, 18)
     assert "its id 42 is also that of 0042.jpg" in err
     assert Image.open(line["picture"]).width >= 512
+
+
+def test_coco_ids_need_not_name_stuff():
+    spec = muster.DataSpec((8, 8, 3), ("dog", "sky"), facts={"stuff": ["sky"]})
+    categories = [{"id": 18, "name": "dog"}]
+    images = [{"id": 7, "file_name": "a.jpg"}]
+    Path("truth.json").write_text(json.dumps({"images": images, "categories": categories}))
+    results, box = (
+        CocoResults(spec, Path("truth.json")),
+        {"xmin": 1, "ymin": 1, "xmax": 2, "ymax": 3},
+    )
+    objects = [{"class": "dog", "score": 0.5, "box": box}]
+    assert results.add({"file": "a.jpg", "width": 8, "height": 9, "objects": objects}) is None
+    assert [(one["image_id"], one["category_id"]) for one in results.results] == [(7, 18)]
 
 
 MISTAKES = {

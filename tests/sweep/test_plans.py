@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+import yaml
 from support import command
 
 from muster.config.compose import Composer
@@ -204,3 +205,12 @@ def test_workers_divide_cores_and_gpus(monkeypatch):
     assert pool.seats(1) == [pool.Seat()]
     assert pool.seats(2) == [pool.Seat([2, 3], ["6"]), pool.Seat([4, 5], ["7"])]
     assert [seat.gpus for seat in pool.seats(4)] == [["6"], ["7"], ["6"], ["7"]]
+
+
+def test_cfg_shows_a_trial_with_the_settings_of_its_sweep(capsys):
+    assert command("task=detection", "search=tpe", "search.trials=3", "--cfg", "job") == 0
+    shown = yaml.safe_load(capsys.readouterr().out)
+    assert (shown["search"]["trials"], shown["task"]["name"]) == (3, "detection")
+    assert command("hydra/launcher=slurm", "--cfg", "job") == 0
+    assert command("-m", "seed=1,2", "--cfg", "job") == 2
+    assert "Drop --multirun" in capsys.readouterr().err
