@@ -159,10 +159,12 @@ def _merged(readings: Sequence[Reading]) -> Reading:
 
 @contextmanager
 def _overheard() -> Iterator[list[tuple[int, str]]]:
-    """The warnings of a block, to be given again by the launches that skip it."""
+    """The warnings of a block, each given once, and again by the launches that skip it."""
     said: list[tuple[int, str]] = []
 
     def note(record: logging.LogRecord) -> bool:
+        if (record.levelno, record.getMessage()) in said:  # Each split may have its own reading.
+            return False
         if record.levelno >= logging.WARNING:
             said.append((record.levelno, record.getMessage()))
         return True

@@ -1,5 +1,6 @@
 """Folders as people keep them."""
 
+import logging
 import os
 import re
 import shutil
@@ -318,3 +319,17 @@ def test_a_link_to_nothing_is_reported():
         write_image(f"set/{file}.png")
     os.symlink("gone.png", "set/dog/c.png")
     assert "dog/c.png: No such file" in faults(read(source=labelled_images))
+
+
+def test_splits_that_are_given_apart_warn_once_of_what_both_lack(monkeypatch):
+    write("yolo", images="set/{split}/images", labels="set/{split}/labels")
+    for file in list(Path("set").rglob("classes.txt")):
+        file.unlink()
+    said = []
+    monkeypatch.setattr(
+        logging.getLogger("muster"), "callHandlers", lambda r: said.append(r.getMessage())
+    )
+    for _ in ("read", "cached"):
+        said.clear()
+        configured("task=detection", "data.annotations={train:set/train,validation:set/val}")
+        assert sum("Found no data.yaml" in text for text in said) == 1
