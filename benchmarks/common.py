@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
+DATA = ROOT.parent / "shared" / "data"
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,12 @@ def run(*argv: object) -> Cost:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: run.py {' '.join(map(str, argv))}")
-    unit = 1 if sys.platform == "darwin" else 1024
-    return Cost(time.monotonic() - began, usage.ru_maxrss * unit / 2**30)
+    return Cost(time.monotonic() - began, peak_gib(usage))
+
+
+def peak_gib(usage: resource.struct_rusage) -> float:
+    """The most memory that a process has held."""
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 2**30
 
 
 def read(path: Path) -> dict[str, Any]:

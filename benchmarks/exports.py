@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import ROOT, run, verdict
+from common import DATA, ROOT, run, verdict
 from PIL import ExifTags, Image
 
 from muster.registry import entries, plugins
@@ -70,7 +70,7 @@ def mixed_cells(bccd: Path, folder: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
-    parser.add_argument("--data", type=Path, default=ROOT.parent / "shared" / "data")
+    parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--keep", type=Path, help="keep the runs here, and use them again")
     given = parser.parse_args()
     plugins.load()

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-from common import ROOT, run, verdict
+from common import ROOT, peak_gib, run, verdict
 from PIL import Image
 
 SIDE = 96
@@ -128,8 +128,7 @@ def timed(what: str, path: Path) -> None:
     else:
         count = len((held := boxes(None, path=path)).splits["train"])
     seconds, cpu = time.monotonic() - began, time.process_time() - used
-    unit = 2**30 if sys.platform == "darwin" else 2**20
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+    peak = peak_gib(resource.getrusage(resource.RUSAGE_SELF))
     print(json.dumps({"s": seconds, "cpu": cpu, "gib": peak, "images": count}), flush=True)
     os._exit(0 if held else 1)
 

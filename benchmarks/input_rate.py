@@ -16,7 +16,7 @@ import time
 from contextlib import closing
 from itertools import count
 
-from common import ROOT
+from common import DATA
 from race.bare import job_of
 
 from muster import ConfigError, MusterError
@@ -24,7 +24,6 @@ from muster.cli import terminal
 from muster.data.pipeline import Share, prefetched
 from muster.engine import feed, hardware
 
-DATA = ROOT.parent / "shared" / "data"
 COCO = [f"data.path={DATA}/coco_tiny", "trainer.batch_size=8"]
 CASES = {
     "Detection, bccd, 256 px": [

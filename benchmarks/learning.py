@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import ROOT, read, run, verdict
+from common import DATA, read, run, verdict
 
 FASHION = "/usr/share/datasets/fashion-mnist"  # Debian's dataset-fashion-mnist
 
@@ -45,9 +45,7 @@ CASES = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
-    parser.add_argument(
-        "--data", default=ROOT.parent / "shared" / "data", help="the real data sets"
-    )
+    parser.add_argument("--data", default=DATA, help="the real data sets")
     given = parser.parse_args()
     if unknown := set(given.names) - CASES.keys():
         parser.error(f"no such case: {min(unknown)}")

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import ROOT, read, run, verdict
+from common import DATA, read, run, verdict
 
 CASES = {
     "instance": ("mask_rcnn_r18", {"mask_AP50": 0.7}),
@@ -38,7 +38,7 @@ def first_four(source: Path, folder: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(CASES))
-    parser.add_argument("--data", type=Path, default=ROOT.parent / "shared" / "data")
+    parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--keep", type=Path, help="where to leave the runs, for their pictures")
     given, met = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as scratch:

@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import ROOT, read, run, verdict
+from common import DATA, ROOT, read, run, verdict
 from overfit import first_four
 
 # Only the batch shrinks. Pretrained weights would change no shape, so none are fetched.
@@ -82,7 +82,7 @@ def main() -> int:
     recipes = sorted(path.stem for path in (ROOT / "conf/experiment").glob("*.yaml"))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="RECIPE", help=", ".join(recipes))
-    parser.add_argument("--data", type=Path, default=ROOT.parent / "shared" / "data")
+    parser.add_argument("--data", type=Path, default=DATA)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         few_examples(given.data, Path(scratch))

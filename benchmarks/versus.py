@@ -28,12 +28,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
-from common import ROOT, verdict
-from race.contenders import Garden, Muster, Track, musters_environment
+from common import DATA, ROOT, verdict
+from race.contenders import Garden, Muster, Side, Track, musters_environment
 from race.workloads import CLASSIFIER, DETECTOR, SMALL, Workload
 
 T = TypeVar("T")
-Side = Muster | Garden
 Samples = Mapping[str, Sequence[float]]
 
 MUSTER, BARE, UNCACHED = "Muster", "bare step", "Muster, no image cache"
@@ -111,7 +110,7 @@ class Race:
         return _report("launch to a misspelled key's error, s", seconds, {PEER: (None, 0.1)})
 
     def _near_the_limit(self, label: str, workload: Workload) -> bool:
-        bare = Muster(self.track, BARE, Path(__file__).parent / "race" / "bare.py")
+        bare = Muster(self.track, BARE, program=Path(__file__).parent / "race" / "bare.py")
         speeds = self._speeds(workload, [self.muster, bare, *self.peers])
         return _report(f"{label}, images/s", speeds, {BARE: (0.95, None), PEER: (1, None)})
 
@@ -199,9 +198,7 @@ def main() -> int:
     parser.add_argument(
         "--rounds", type=int, default=3, help="default: 3; more give a surer median"
     )
-    parser.add_argument(
-        "--data", type=Path, default=ROOT.parent / "shared" / "data", help="the real data sets"
-    )
+    parser.add_argument("--data", type=Path, default=DATA, help="the real data sets")
     given = parser.parse_args()
     if unknown := set(given.parts) - set(parts):
         parser.error(f"no such part: {min(unknown)}")

@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, get_args, get_origin
 
 from muster.contracts.bounds import NonNegative
@@ -116,6 +117,7 @@ def _hint(target: Callable[..., Any], parameter: inspect.Parameter, default: Any
     return eval(hint, dict(scope))
 
 
+@lru_cache(1)  # A component's parameters are asked for one after another.
 def _descriptions(target: Callable[..., Any]) -> dict[str, str]:
     import docstring_parser
 

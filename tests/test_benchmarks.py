@@ -59,10 +59,7 @@ def test_both_sides_take_their_settings_for_each_device(
 
     for data in ("bccd", workload.records):
         (tmp_path / data).mkdir()
-    parser = arguments.Parser()
-    parser.add_config_sources()
-    parser.add_overrides()
-    given = parser.read(versus.Muster(track).launch(workload, 10, 5)[0][2:])
+    given = arguments.of_a_run(versus.Muster(track).launch(workload, 10, 5)[0][2:], "race")
     ours = arguments.composer(given).compose(given.overrides).config
     assert device in (ours["strategy"]["name"], ours["strategy"].get("device"))
     assert ours["trainer"]["batch_size"] == theirs.task.train_data.global_batch_size

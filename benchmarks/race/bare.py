@@ -21,10 +21,7 @@ from muster.registry import entries
 
 def job_of(argv: list[str]) -> Job:
     """The data and the task that Muster's arguments describe."""
-    parser = arguments.Parser(add_help=False)
-    parser.add_config_sources()
-    parser.add_overrides()
-    given = parser.read(argv)
+    given = arguments.of_a_run(argv, sys.argv[0])
     return Warm().job(arguments.composer(given).compose(given.overrides).config)
 
 

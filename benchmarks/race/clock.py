@@ -13,6 +13,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from common import peak_gib
+
 
 class Launch:
     """A running program, with a clock that stands still while the program is paused."""
@@ -69,7 +71,7 @@ class Launch:
         _, self._process.returncode, usage = os.wait4(self._process.pid, 0)
         if self._process.returncode and not early:
             self._give_up()
-        return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 2**30
+        return peak_gib(usage)
 
     def _give_up(self) -> NoReturn:
         program = " ".join(self._argv[1:3])

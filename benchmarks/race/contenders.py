@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,21 +39,12 @@ class Track:
 
 
 @dataclass(frozen=True)
-class Muster:
-    """Every launch starts with an empty index cache."""
+class Side(ABC):
+    """A program in the race. Each launch has a folder of its own."""
 
     track: Track
-    name: str = "Muster"
-    program: Path = ROOT / "run.py"
+    name: str
     environment: Mapping[str, str] = field(default_factory=dict)
-
-    evaluated = r"^validation +\d+/"
-    refused = r"^error: .*stepz"
-    parameters = r"([\d,]+) parameters"
-
-    @staticmethod
-    def reached(step: int) -> str:
-        return rf"^train +{step}/"
 
     def launch(
         self,
@@ -64,7 +56,47 @@ class Muster:
         typo: bool = False,
     ) -> Launch:
         """Trains, prints a line after `every` so many steps, and evaluates at the end."""
-        track, folder = self.track, Path(tempfile.mkdtemp(dir=self.track.scratch))
+        folder = Path(tempfile.mkdtemp(dir=self.track.scratch))
+        return self._launch(folder, workload, steps, every, rates, typo)
+
+    @abstractmethod
+    def _launch(
+        self,
+        folder: Path,
+        workload: Workload,
+        steps: int,
+        every: int,
+        rates: Sequence[float],
+        typo: bool,
+    ) -> Launch:
+        """Starts the program in the folder."""
+
+
+@dataclass(frozen=True)
+class Muster(Side):
+    """Every launch starts with an empty index cache."""
+
+    name: str = "Muster"
+    program: Path = ROOT / "run.py"
+
+    evaluated = r"^validation +\d+/"
+    refused = r"^error: .*stepz"
+    parameters = r"([\d,]+) parameters"
+
+    @staticmethod
+    def reached(step: int) -> str:
+        return rf"^train +{step}/"
+
+    def _launch(
+        self,
+        folder: Path,
+        workload: Workload,
+        steps: int,
+        every: int,
+        rates: Sequence[float],
+        typo: bool,
+    ) -> Launch:
+        track = self.track
         places = {"data": track.data, "records": track.scratch / workload.records}
         strategy = ["strategy=one_device", f"strategy.device={track.device}"]
         argv = [
@@ -87,12 +119,8 @@ class Muster:
 
 
 @dataclass(frozen=True)
-class Garden:
+class Garden(Side):
     """`python -m official.vision.train`, with some more variables in its environment."""
-
-    track: Track
-    name: str
-    environment: Mapping[str, str]
 
     evaluated = r"^ eval \| step: +\d+ \| .*eval time"
     refused = r"^KeyError: .*train_stepz"
@@ -102,17 +130,16 @@ class Garden:
     def reached(step: int) -> str:
         return rf"^train \| step: +{step} \| steps/sec"
 
-    def launch(
+    def _launch(
         self,
+        folder: Path,
         workload: Workload,
         steps: int,
         every: int,
-        rates: Sequence[float] = (RATE,),
-        *,
-        typo: bool = False,
+        rates: Sequence[float],
+        typo: bool,
     ) -> Launch:
-        """As Muster's, with one rate."""
-        track, folder = self.track, Path(tempfile.mkdtemp(dir=self.track.scratch))
+        track = self.track
         (rate,) = rates
         settings: dict[str, Any] = {
             "runtime.distribution_strategy": "tpu" if track.device == "tpu" else "one_device",

@@ -69,6 +69,15 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="in Hydra's grammar")
 
 
+def of_a_run(argv: Sequence[str], program: str) -> argparse.Namespace:
+    """The overrides and config sources of one run, for a program that takes nothing else."""
+    parser = Parser(add_help=False)
+    parser.prog = program
+    parser.add_config_sources()
+    parser.add_overrides()
+    return parser.read(argv)
+
+
 @in_bulk()
 def composer(arguments: argparse.Namespace) -> Composer:
     """Loads the plug-ins, and sets Hydra up, as the flags of `add_config_sources` ask."""

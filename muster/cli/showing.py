@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import re
 
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from muster.config import members, overrides
+from muster.config import members, overrides, unused
 from muster.config.compose import Composer, explained
 from muster.contracts import ConfigError
-
-_OF_A_SWEEP = re.compile(r"\+*(search|sweep_dir|hydra[./]launcher)[.=]")
 
 
 def show(composer: Composer, given: argparse.Namespace) -> None:
@@ -23,8 +20,9 @@ def show(composer: Composer, given: argparse.Namespace) -> None:
         return
     parsed = [overrides.read(line) for line in given.overrides]
     if given.cfg == "job":  # Validated, resolved, and in the order of the signatures.
-        sweeping = any(_OF_A_SWEEP.match(line) for line in given.overrides)
-        composed = composer.compose(given.overrides, sweeping=sweeping)
+        composed = composer.compose(given.overrides, sweeping=True)
+        chosen = any(override.key_or_group == "search" for override in parsed)
+        sweeping = chosen or unused.sweep_settings(composed.sweep, composed.hydra)
         shown = OmegaConf.create(composed.config | (composed.sweep if sweeping else {}))
         shown = OmegaConf.select(shown, given.package or "", default=ConfigError)
         if shown is ConfigError:

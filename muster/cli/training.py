@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from muster.cli import arguments, terminal
 from muster.cli.commands import COMMANDS, dispatch
 from muster.contracts import ConfigError
-from muster.contracts.collector import in_bulk
 
 if TYPE_CHECKING:
     from muster.config.compose import Composer
@@ -60,11 +59,7 @@ def from_python(argv: list[str]) -> dict[str, Any]:
         raise ConfigError(f'muster.train takes strings such as "optimizer=adam", not {odd[0]!r}.')
     if any(re.fullmatch(r"([\w.+]+=\S+ +)+[\w.+]+=\S+", argument) for argument in argv[:1]):
         raise ConfigError('Give each override apart: train("task=detection", "optimizer=adam").')
-    parser = arguments.Parser(add_help=False)
-    parser.prog = "muster.train"
-    parser.add_config_sources()
-    parser.add_overrides()
-    given = parser.read(argv)
+    given = arguments.of_a_run(argv, "muster.train")
     result = _train(arguments.composer(given), given.overrides, argv)
     if "signal" in result:  # The checkpoint is written, so the signal now takes its usual course.
         signal.raise_signal(signal.Signals[result["signal"]])
@@ -88,8 +83,7 @@ def exit_status(result: Mapping[str, Any]) -> int:
 
 
 def _train(composer: Composer, lines: list[str], argv: list[str]) -> dict[str, Any]:
-    with in_bulk():
-        composed = composer.compose(lines)
+    composed = composer.compose(lines)
     return train(composed.config, arguments.origin(argv, choices=composed.choices))
 
 

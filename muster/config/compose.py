@@ -27,6 +27,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from muster.config import loader, members, overrides, unused, user_yaml
 from muster.config.validate import validate
 from muster.contracts import ConfigError
+from muster.contracts.collector import in_bulk
 from muster.contracts.errors import suggest
 from muster.registry import entries, keys
 from muster.runs.folder import RunFolder
@@ -119,6 +120,7 @@ class Composer:
         files = (path for folder in self.folders for path in (folder / group).glob("*.yaml"))
         return {path.stem: path for path in sorted(files, key=lambda path: path.stem)}
 
+    @in_bulk()
     def compose(self, lines: Sequence[str], *, sweeping: bool = False) -> Composed:
         """Composes and validates the config of one run, alone or as a trial of a sweep."""
         config = self.load([overrides.read(line) for line in lines], RunMode.RUN)

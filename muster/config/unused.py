@@ -27,7 +27,8 @@ _UNUSED_HYDRA = {
 }
 
 
-def refuse_sweep_settings(sweep: keys.Config, config: DictConfig) -> None:
+def sweep_settings(sweep: keys.Config, config: DictConfig) -> list[str]:
+    """The keys that only a sweep reads, of those that have been changed."""
     defaults = keys.params({"search": entries.find("search", "grid")})
     unused = [
         key
@@ -35,8 +36,11 @@ def refuse_sweep_settings(sweep: keys.Config, config: DictConfig) -> None:
         if value != (values.plain(defaults[key].default) if key in defaults else "grid")
     ]
     unused += ["hydra/launcher"] * (config.hydra.runtime.choices["hydra/launcher"] != "basic")
-    unused += ["hydra.sweeper.params"] * bool(config.hydra.sweeper.params)
-    if unused:
+    return unused + ["hydra.sweeper.params"] * bool(config.hydra.sweeper.params)
+
+
+def refuse_sweep_settings(sweep: keys.Config, config: DictConfig) -> None:
+    if unused := sweep_settings(sweep, config):
         raise ConfigError(f"{unused[0].removesuffix('.name')} is for sweeps: add --multirun.")
 
 

@@ -214,3 +214,12 @@ def test_cfg_shows_a_trial_with_the_settings_of_its_sweep(capsys):
     assert command("hydra/launcher=slurm", "--cfg", "job") == 0
     assert command("-m", "seed=1,2", "--cfg", "job") == 2
     assert "Drop --multirun" in capsys.readouterr().err
+
+
+def test_cfg_shows_the_sweep_settings_of_a_recipe(capsys):
+    Path("own/experiment").mkdir(parents=True)
+    Path("own/experiment/wide.yaml").write_text("# @package _global_\nsweep_dir: elsewhere\n")
+    assert command("-cd", "own", "experiment=wide", "--cfg", "job") == 0
+    assert yaml.safe_load(capsys.readouterr().out)["sweep_dir"].endswith("elsewhere")
+    assert command("-cd", "own", "--cfg", "job") == 0
+    assert "sweep_dir" not in yaml.safe_load(capsys.readouterr().out)
