@@ -6,6 +6,7 @@ import itertools
 import random
 import threading
 import zlib
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,7 +18,11 @@ from muster.contracts.lazy import tf
 def stream(seed: int, name: str, *position: int) -> np.random.Generator:
     """The generator at one position of a named stream."""
     key = (zlib.crc32(name.encode()), *position)
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+    try:  # The words that NumPy would make of the two, in half the time. Every example needs one.
+        sequence = np.random.SeedSequence(np.frombuffer(array("I", (seed, 0, 0, 0, *key)), "I"))
+    except OverflowError:
+        sequence = np.random.SeedSequence(seed, spawn_key=key)
+    return np.random.Generator(np.random.PCG64(sequence))
 
 
 @contextmanager

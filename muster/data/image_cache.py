@@ -8,6 +8,8 @@ from collections import OrderedDict
 import numpy as np
 from PIL import Image
 
+from muster.contracts import ConfigError, limits
+
 
 class ImageCache:
     """Pixels in one block of `size` bytes, which is written round and round over the oldest.
@@ -29,7 +31,9 @@ class ImageCache:
         with self._lock:
             if (held := self._images.get(key)) is None:
                 return None
-            return Image.frombytes("RGB", held[0], self._block[held[1]].data)
+            image = Image.new("RGB", held[0], None)  # `Image.frombytes` would paint it black first.
+            image.frombytes(self._block[held[1]].data)
+            return image
 
     def put(self, key: object, image: Image.Image) -> None:
         length, room = 3 * image.width * image.height, len(self._block)
@@ -52,3 +56,23 @@ class ImageCache:
         """Forgets the images that begin in a span, which are the oldest."""
         while self._images and start <= next(iter(self._images.values()))[1].start < stop:
             self._images.popitem(last=False)
+
+
+_shared: ImageCache | None = None
+_making = threading.Lock()
+
+
+def shared() -> ImageCache:
+    """The process's one cache. The first call refuses a size that cannot be had."""
+    global _shared
+    with _making:
+        if _shared is None:
+            size = limits.IMAGE_CACHE_MB.value
+            try:
+                _shared = ImageCache(size * 2**20)
+            except (MemoryError, ValueError):
+                raise ConfigError(
+                    f"{limits.IMAGE_CACHE_MB.variable}={size}: this machine has not that much "
+                    "memory."
+                ) from None
+        return _shared

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import io
 import logging
@@ -19,11 +18,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from muster.contracts import ConfigError, DataError, Problem, limits
+from muster.contracts import DataError, Problem, limits
 from muster.contracts.limits import LimitError
-from muster.data import cache, embedded
+from muster.data import cache, embedded, image_cache
 from muster.data.embedded import Source
-from muster.data.image_cache import ImageCache
 from muster.data.leaks import between
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
@@ -150,11 +148,13 @@ def load(source: Any, scale: float = 1.0) -> Image.Image:
             raise DataError(f"An image array must be uint8, from 0 to 255, not {source.dtype}.")
         return _rgb(Image.fromarray(source[..., 0] if source.shape[2:] == (1,) else source))
     file = _as_file(source)
-    height, width = (max(1, round(side * min(scale, 1.0))) for side in file.size)
-    key = (file.sha256, file.upright, height, width)
-    if (image := _cache().get(key)) is None:
+    height, width = file.size
+    if scale < 1:
+        height, width = max(1, round(height * scale)), max(1, round(width * scale))
+    key, held = (file.sha256, file.upright, height, width), image_cache.shared()
+    if (image := held.get(key)) is None:
         image = _decode(file, height, width)
-        _cache().put(key, image)
+        held.put(key, image)
     return image
 
 
@@ -213,22 +213,6 @@ def _rgb(image: Image.Image) -> Image.Image:
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
-
-
-def cache_overflowed() -> bool:
-    """Whether this process has decoded more images than its cache holds."""
-    return _cache().overflowed
-
-
-@functools.cache
-def _cache() -> ImageCache:
-    size = limits.IMAGE_CACHE_MB.value
-    try:
-        return ImageCache(size * 2**20)
-    except (MemoryError, ValueError):
-        raise ConfigError(
-            f"{limits.IMAGE_CACHE_MB.variable}={size}: this machine has not that much memory."
-        ) from None
 
 
 _probed: dict[tuple[Any, int], ImageFile] = {}

@@ -83,16 +83,12 @@ class TrainBatches:
     def __getitem__(self, step: int) -> Arrays:
         size = self._shape[0] * self._shape[1]
         positions = self._share.of(step * size + np.arange(size).reshape(self._shape))
-        indices = np.reshape([self._index(p) for p in positions.ravel().tolist()], positions.shape)
-        prepared = {
-            position: self._prepare(
-                self._examples[index], stream(self._seed, f"augment{self._name}", position)
-            )
-            for position, index in sorted(
-                zip(positions.ravel().tolist(), indices.ravel().tolist(), strict=True)
-            )
-        }
-        return _stack([prepared[position] for position in positions.ravel().tolist()], indices)
+        index_at = {position: self._index(position) for position in positions.ravel().tolist()}
+        # All generators first: a short loop over one kind of work stays in the CPU's caches.
+        rngs = {p: stream(self._seed, f"augment{self._name}", p) for p in sorted(index_at)}
+        prepared = {p: self._prepare(self._examples[index_at[p]], rng) for p, rng in rngs.items()}
+        indices = np.reshape(list(index_at.values()), positions.shape)
+        return _stack([prepared[position] for position in index_at], indices)
 
 
 class EvalBatches:
@@ -141,22 +137,25 @@ def _stack(examples: Sequence[Example], indices: np.ndarray) -> Arrays:
     if "index" in examples[0]:
         raise DataError("A prepared example has a field 'index', which Muster itself adds.")
     batch = {"index": indices.astype(np.int32)}
-    for example, index in zip(examples, indices.flat, strict=True):
-        if odd := example.keys() ^ examples[0].keys():
-            raise DataError(f"Only one of examples {indices.flat[0]} and {index} has {min(odd)!r}.")
-    for name in examples[0]:
+    numbers, names = indices.ravel().tolist(), examples[0].keys()
+    for example, index in zip(examples, numbers, strict=True):
+        if example.keys() != names:
+            odd = min(example.keys() ^ names)
+            raise DataError(f"Only one of examples {numbers[0]} and {index} has {odd!r}.")
+    for name in names:
         arrays = [np.asarray(example[name]) for example in examples]
-        for array, index in zip(arrays, indices.flat, strict=True):
+        shape = arrays[0].shape
+        for array, index in zip(arrays, numbers, strict=True):
             if array.dtype.kind not in "biuf":
                 raise DataError(
                     f"The field {name!r} of example {index} is not numeric, so it cannot go to a "
                     "device. Encode or drop it in the task's `prepare`."
                 )
-            if array.shape != arrays[0].shape:
+            if array.shape != shape:
                 raise DataError(
-                    f"The field {name!r} has shape {arrays[0].shape} in example {indices.flat[0]} "
+                    f"The field {name!r} has shape {shape} in example {numbers[0]} "
                     f"but {array.shape} in example {index}. Pad it in the task's `prepare`."
                 )
-        stacked = np.stack(arrays).reshape(*indices.shape, *arrays[0].shape)
+        stacked = np.array(arrays).reshape(*indices.shape, *shape)
         batch[name] = stacked.astype(np.float32) if stacked.dtype == np.float64 else stacked
     return batch

@@ -68,8 +68,8 @@ class Evaluator:
     def trace(self) -> None:
         """Traces ahead of the first evaluation, where a step may be running meanwhile."""
         for member in self._members:
-            if isinstance(member, _OfMember):
-                member.may_overlap(self._split)
+            if isinstance(member, _OfMember) and member.could_overlap(self._split):
+                member.trace(self._split)
 
 
 class _OfFedMember:
@@ -105,15 +105,15 @@ class _OfMember:
         self._step = tracing.graph(self._on_all_replicas, runtime)
         self._changes_nothing: bool | None = None
 
-    def may_overlap(self, split: str) -> bool:
-        """Whether a batch of the split can run beside another. Finding out traces the step."""
-        batches = self._of_split(split)[0]
-        if batches.in_order or not self._runtime.can_overlap:
-            return False
+    def could_overlap(self, split: str) -> bool:
+        """Whether the devices and the split let work on its batches run beside other work."""
+        return self._runtime.can_overlap and not self._of_split(split)[0].in_order
+
+    def trace(self, split: str) -> None:
+        """Traces the step, once, and notes whether it changes anything."""
         if self._changes_nothing is None:
-            function = self._step.get_concrete_function(self._feed(batches[0], 0))
+            function = self._step.get_concrete_function(self._feed(self._of_split(split)[0][0], 0))
             self._changes_nothing = tracing.changes_nothing(function)
-        return self._changes_nothing
 
     def evaluate(
         self, split: str, on_batch: Callable[[int, int], None], limit: int | None
@@ -166,7 +166,9 @@ class _OfMember:
 
         threads = 1 if batches.in_order else self._runtime.threads
         with closing(prefetched(batches.__getitem__, numbers, threads)) as stream:
-            if len(numbers) > 1 and self.may_overlap(split):
+            if in_pairs := len(numbers) > 1 and self.could_overlap(split):
+                self.trace(split)
+            if in_pairs and self._changes_nothing:
                 yield from prefetched(run, enumerate(stream), 2)
             else:
                 yield from map(run, enumerate(stream))

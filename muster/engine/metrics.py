@@ -1,4 +1,4 @@
-"""A task's metrics. All run on the host, on gathered batches that have lost their padding."""
+"""A task's metrics. All see gathered batches that have lost their padding."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ class MetricSet:
             if not isinstance(metric, HostMetric):
                 raise ConfigError(f"The metric {name!r} is {wrong_kind(metric, 'metric')}")
             self._metrics[name] = metric
+        self._of_keras = [m for m in self._metrics.values() if isinstance(m, _KerasMetric)]
+        self._on_host = [m for m in self._metrics.values() if not isinstance(m, _KerasMetric)]
         self.reset()
 
     def __bool__(self) -> bool:
@@ -45,6 +47,17 @@ class MetricSet:
         """Takes the labels and predictions of a batch."""
         for metric in self._metrics.values():
             metric.update(*measures)
+
+    def update_in_graph(self, measures: Any) -> Any:
+        """Within a step: updates Keras's metrics, and returns what `update_on_host` needs."""
+        for metric in self._of_keras:
+            metric.update(*measures)
+        return measures if self._on_host else ()
+
+    def update_on_host(self, measures: Any) -> None:
+        """After that step: updates the others."""
+        for metric in self._on_host:
+            metric.update(*tf.nest.map_structure(np.asarray, measures))
 
     def result(self) -> Figures:
         figures: Figures = {}

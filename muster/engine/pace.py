@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 
 from muster.contracts import limits
-from muster.data import images
+from muster.data import image_cache
 from muster.data.streams import Stream
 from muster.engine import hardware
 from muster.engine.job import Job
@@ -78,7 +78,7 @@ def _advice(job: Job) -> list[str]:
     advice = []
     if job.config["threads"] < hardware.cores():
         advice.append(f"Set threads={hardware.cores()}, to use every core.")
-    if images.cache_overflowed():
+    if image_cache.shared().overflowed:
         cache = limits.IMAGE_CACHE_MB
         advice.append(
             f"Images are decoded again and again: raise {cache.variable} from {cache.value}, "

@@ -5,11 +5,14 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from muster.contracts import ConfigError, tf
 from muster.engine import tracing
 from muster.registry import entries, schema
+
+_AHEAD = 31
 
 log = logging.getLogger("muster")
 
@@ -38,11 +41,10 @@ class Rate:
         schedule = entries.find("schedule", self._name).build(settings, self.length, self.warmup)
         if not callable(schedule):
             raise ConfigError(f"schedule={self._name} must return a function of the step.")
-        self._multiplier = tf.function(
-            lambda step: tracing.call(schedule, step),
-            input_signature=[tf.TensorSpec([], tf.int64)],
-            autograph=False,
-        )
+        self._schedule = tf.function(
+            lambda step: tracing.call(schedule, step), autograph=False
+        ).get_concrete_function(tf.TensorSpec([], tf.int64))
+        self._known: dict[int, float] = {}
         self(math.ceil(self.warmup))
 
     def __call__(self, step: int) -> float:
@@ -50,8 +52,7 @@ class Rate:
             return float(self._peak * (self._from + (1 - self._from) * step / self.warmup))
         if self._whole_epochs:
             step = math.ceil(math.floor(step / self._per_epoch + 1e-9) * self._per_epoch - 1e-9)
-        with tf.device("/CPU:0"):
-            multiplier = float(self._multiplier(tf.constant(step, tf.int64)))
+        multiplier = self._multiplier(step)
         if not 0 <= multiplier < math.inf:
             raise ConfigError(f"schedule={self._name} gives {multiplier} at step {step}.")
         return float(self._peak * multiplier)
@@ -71,6 +72,20 @@ class Rate:
                 self.length,
                 steps,
             )
+
+    def _multiplier(self, step: int) -> float:
+        """Several at a time: after a training step has emptied the CPU's caches, a call is slow."""
+        if step not in self._known:
+            ahead = _AHEAD if step - 1 in self._known else 0
+            self._known = {step: self._ask(step)}
+            with suppress(tf.errors.OpError):  # It is raised if the run gets that far.
+                for later in range(step + 1, step + 1 + ahead):
+                    self._known[later] = self._ask(later)
+        return self._known[step]
+
+    def _ask(self, step: int) -> float:
+        with tf.device("/CPU:0"):
+            return float(self._schedule(tf.constant(step, tf.int64)))
 
 
 def _in_steps(settings: Mapping[str, Any], per_epoch: float) -> dict[str, Any]:

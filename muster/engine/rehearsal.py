@@ -36,8 +36,8 @@ def rehearse(job: Job, session: Session, driver: Driver) -> None:
                 f"trainer.monitor={job.monitor}: evaluation has no such figure."
                 f"{suggest(job.monitor, figures)}\n  It has: {', '.join(figures)}"
             )
-    else:  # TensorFlow optimises the step's graph on one core, for a second or more.
-        session.beside_first_step = session.evaluator.trace
+    else:
+        session.trace_evaluation_meanwhile = True
     if job.goal is None:
         raise ConfigError(
             f"trainer.monitor={job.monitor}: add trainer.goal=max or trainer.goal=min."

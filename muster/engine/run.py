@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from muster.contracts import ConfigError, MusterError
+from muster.data import image_cache
 from muster.engine import bad_examples, chief, cluster, resume, runtime, signals, tracing, variables
 from muster.engine.evaluation import DivergedError
 from muster.engine.host import Host
@@ -56,6 +57,7 @@ def train(
         The content of result.json, and `run_dir`.
     """
     launched, warm = time.monotonic(), warm or Warm(once=True)
+    image_cache.shared()  # A bad size is refused now, and not by whatever first needs it.
     given = config["run_dir"]
     folder = RunFolder(Place(given) if given else fresh_place("runs", config["task"]["name"]))
     is_chief = cluster.is_chief(config["strategy"]["name"])
@@ -66,8 +68,9 @@ def train(
             recorder = stack.enter_context(FolderRecorder(folder).listening())
             recorder.connect(config)
         resuming = folder.started and folder.has_history
-        if resuming:
-            config = resume.continued(config, folder.config(), str(folder.place))
+        earlier = folder.config() if resuming else None
+        if earlier:
+            config = resume.continued(config, earlier, str(folder.place))
         # Built-in sources are read first, so that their mistakes show without TensorFlow. A
         # user's may run ops, after which the devices could no longer be set up.
         sources = (entries.find("data", c["data"]["name"]) for c in member_configs(config).values())
@@ -82,9 +85,7 @@ def train(
         session = warm.session(job, active)
         checkpoint = _begin_from(checkpoint, job, session, is_chief)
         progress = Progress(**checkpoint.progress) if checkpoint else Progress()
-        kept = (
-            resuming and folder.config()["trainer"].get("profile") == config["trainer"]["profile"]
-        )
+        kept = earlier and earlier["trainer"].get("profile") == config["trainer"]["profile"]
         traced = steps_to_trace(job.trainer.profile, progress.step, job.steps, new=not kept)
         host = Host(job, session)
         stack.callback(host.driver.close)

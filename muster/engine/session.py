@@ -33,7 +33,7 @@ class Session:
 
     Attributes:
         predict: Runs the first member's model on arrays.
-        beside_first_step: Work for another thread during the next step. Its errors are dropped.
+        trace_evaluation_meanwhile: Whether another thread does so during the next step.
         traced: Whether `trace` has been called.
         repeatable: Whether it has shown that a snapshot holds all of the step's state.
     """
@@ -56,22 +56,19 @@ class Session:
             for name, part in self.network.parts.items()
         }
         measured = frozenset(name for name, metrics in self._metrics.items() if metrics)
-        step = TrainStep(job.trainer, self.network, self.updater, runtime, measured)
-        self._step = tracing.graph(step.__call__, runtime)
+        self._train = TrainStep(job.trainer, self.network, self.updater, runtime, measured)
+        self._step = tracing.graph(self._train_and_measure, runtime)
+        self._graphs: dict[object, Any] = {}
         self._measure = tracing.graph(lambda f: runtime.devices.run(self._forward_only, f), runtime)
         self._averaged: Arrays | None = None
-        self.beside_first_step: Callable[[], object] | None = None
-        self.traced = self.repeatable = False
+        self.trace_evaluation_meanwhile = self.traced = self.repeatable = False
 
     def trace(self, batches: Mapping[str, Arrays], given: Mapping[str, np.ndarray]) -> None:
         """Traces the step now, so that a mistake in a component shows before the run starts."""
         first, self.traced = not self.traced, True
         if self.runtime.eager:
             return
-        rates = {name: tf.constant(0.0) for name in self.updater.rates}
-        with in_bulk():
-            function = self._step.get_concrete_function(self._feeds(batches, 0, given), rates)
-        ops = tracing.stateful_random_ops(function)
+        ops = tracing.stateful_random_ops(self._step_for(batches, given))
         self.repeatable = not ops and (first or self.repeatable)
         if ops:
             log.warning(
@@ -89,14 +86,14 @@ class Session:
     ) -> dict[str, float]:
         """Takes one step, with a rate for each of its updates, and returns its figures."""
         self._averaged = None
-        work, self.beside_first_step = self.beside_first_step, None
-        with tracing.explaining_refusals(), _meanwhile(work):
-            figures, measures = self._step(
+        step = self._step_for(batches, given)
+        with tracing.explaining_refusals(), self._tracing_evaluation():
+            figures, measures = step(
                 self._feeds(batches, number, given),
                 {name: tf.constant(rate, tf.float32) for name, rate in rates.items()},
             )
         for name, pair in measures.items():
-            self._metrics[name].update(tf.nest.map_structure(np.asarray, pair))
+            self._metrics[name].update_on_host(pair)
         return {name: float(value) for name, value in figures.items()}
 
     def take_metrics(self, members: Iterable[str]) -> Figures:
@@ -180,6 +177,36 @@ class Session:
         }
         variables.write({name: self.network.statistics[name] for name in means}, means)
 
+    def _train_and_measure(
+        self, feeds: Mapping[str, Any], rates: Mapping[str, tf.Tensor]
+    ) -> tuple[Any, Any]:
+        figures, measures = self._train(feeds, rates)
+        return figures, {n: self._metrics[n].update_in_graph(pair) for n, pair in measures.items()}
+
+    def _step_for(self, batches: Mapping[str, Arrays], given: Mapping[str, np.ndarray]) -> Any:
+        """The graph for arrays of these shapes. A `tf.function` takes a millisecond to find it."""
+        if self.runtime.eager:
+            return self._step
+        groups = {**batches, GIVEN: {k: np.asarray(a) for k, a in given.items()}}.items()
+        key = tuple((n, k, a.shape, a.dtype) for n, arrays in groups for k, a in arrays.items())
+        if key not in self._graphs:
+            feeds = self._feeds(batches, 0, given)
+            rates = {name: tf.constant(0.0) for name in self.updater.rates}
+            with in_bulk():
+                self._graphs[key] = self._step.get_concrete_function(feeds, rates)
+        return self._graphs[key]
+
+    @contextmanager
+    def _tracing_evaluation(self) -> Iterator[None]:
+        """TensorFlow optimises the step's graph on one core, for a second or more."""
+        wanted, self.trace_evaluation_meanwhile = self.trace_evaluation_meanwhile, False
+        if not wanted:
+            yield
+            return
+        with in_bulk(), ThreadPoolExecutor(1, thread_name_prefix="muster-ahead") as pool:
+            pool.submit(self.evaluator.trace)  # The evaluation itself will meet any error again.
+            yield
+
     def _state(self) -> variables.Named:
         state = {f"raw/{name}": self.network.weights[name] for name in self.updater.averages.means}
         for metrics in self._metrics.values():
@@ -202,13 +229,3 @@ class Session:
                 tracing.forward(part.task, part.model, batch, training=True)
         statistics = {name: tf.identity(v) for name, v in self.network.statistics.items()}
         return dict(self.runtime.devices.total(statistics))
-
-
-@contextmanager
-def _meanwhile(work: Callable[[], object] | None) -> Iterator[None]:
-    if work is None:
-        yield
-        return
-    with in_bulk(), ThreadPoolExecutor(1, thread_name_prefix="muster-ahead") as pool:
-        pool.submit(work)
-        yield

@@ -28,22 +28,28 @@ def cropped(
             the least share that is taken from anywhere, slightly stretched.
         rng: For training.
     """
-    # Plain floats: on pairs, NumPy's overhead would be most of an example's cost.
-    whole = images.size_of(source)
-    fit = max(size[0] / whole[0], size[1] / whole[1])
+    # Plain floats and a single draw: for a small image, NumPy's overhead would be most of the cost.
+    height, width = images.size_of(source)
+    fit = max(size[0] / height, size[1] / width)
     image = images.load(source, fit / math.sqrt(area))
-    stretch, taken = 1.0, area
+    stretch, taken, y, x = 1.0, area, 0.5, 0.5
     if rng and area < 1:
-        stretch, taken = math.exp(rng.uniform(-_WIDEST, _WIDEST) / 2), rng.uniform(area, 1)
-    places = rng.random(2).tolist() if rng else (0.5, 0.5)
-
-    def span(axis: int, stretch: float) -> tuple[float, float]:
-        share = min(size[axis] / fit * math.sqrt(taken) * stretch / whole[axis], 1)
-        start, side = (1 - share) * places[axis], image.size[1 - axis]
-        return min(start, 1) * side, min(start + share, 1) * side
-
-    (top, bottom), (left, right) = span(0, stretch), span(1, 1 / stretch)
+        slant, zoom, y, x = rng.random(4).tolist()
+        stretch, taken = math.exp((2 * _WIDEST * slant - _WIDEST) / 2), area + (1 - area) * zoom
+    elif rng:
+        y, x = rng.random(2).tolist()
+    side, (columns, rows) = math.sqrt(taken), image.size
+    top, bottom = _span(size[0] / fit * side * stretch / height, y, rows)
+    left, right = _span(size[1] / fit * side * (1 / stretch) / width, x, columns)
     return image.resize((size[1], size[0]), _BILINEAR, (left, top, right, bottom))
+
+
+def _span(share: float, place: float, length: int) -> tuple[float, float]:
+    """Where a share of a length begins and ends, at a place from 0 to 1 in the room it leaves."""
+    if share >= 1:
+        return 0, length
+    start = (1 - share) * place
+    return start * length, min(start + share, 1) * length
 
 
 def shifted(pixels: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:

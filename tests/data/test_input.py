@@ -1,5 +1,6 @@
 """Images, splits, the input pipeline and the digit scenes."""
 
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,8 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import muster
-from muster.data import digits, images
-from muster.data.image_cache import ImageCache
+from muster.contracts.seeds import stream
+from muster.data import digits, image_cache, images
 from muster.data.pipeline import EvalBatches, Share, TrainBatches, prefetched
 from muster.data.splits import Columns, with_validation
 
@@ -44,8 +45,8 @@ def test_every_mode_reads_as_rgb_whatever_the_extension(image, suffix, colour):
 
 
 def test_the_cache_is_bounded_and_changes_nothing(monkeypatch):
-    cache = ImageCache(3 * 3 * 16 * 16)
-    monkeypatch.setattr(images, "_cache", lambda: cache)
+    cache = image_cache.ImageCache(3 * 3 * 16 * 16)
+    monkeypatch.setattr(image_cache, "_shared", cache)
     files = []
     for number in range(6):
         noise = np.random.default_rng(number).integers(0, 256, (64, 64, 3), np.uint8)
@@ -53,7 +54,7 @@ def test_the_cache_is_bounded_and_changes_nothing(monkeypatch):
         files.append(images.probe(Path(f"{number}.jpg")))
     first = [images.load(file, 0.25).tobytes() for file in files]
     assert len(cache._images) == 3
-    assert images.cache_overflowed()
+    assert cache.overflowed
     assert [images.load(file, 0.25).tobytes() for file in files[::-1]] == first[::-1]
 
 
@@ -140,10 +141,20 @@ def test_validation_scenes_use_digits_that_training_never_sees():
 
 
 def test_the_cache_never_gives_pixels_that_were_written_over():
-    cache, rng = ImageCache(1000), np.random.default_rng(0)
+    cache, rng = image_cache.ImageCache(1000), np.random.default_rng(0)
     made = [rng.integers(256, size=(*rng.integers(1, 21, 2), 3), dtype=np.uint8) for _ in range(40)]
     for key in rng.integers(40, size=400).tolist():
         cache.put(key, Image.fromarray(made[key]))
         held = {k: image for k in range(40) if (image := cache.get(k))}
         assert (key in held) == (made[key].size <= 1000)
         assert all(np.array_equal(image, made[k]) for k, image in held.items())
+
+
+@pytest.mark.parametrize("seed", [0, 7, 2**32 - 1, 2**32, np.int64(5)])
+@pytest.mark.parametrize("position", [(), (0,), (3, 9), (2**32 + 1,)])
+def test_a_stream_is_numpys_own_child_of_the_seed(seed, position):
+    key = (zlib.crc32(b"name"), *position)
+    theirs = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+    ours = stream(seed, "name", *position)
+    assert ours.random(3).tolist() == theirs.random(3).tolist()
+    assert ours.spawn(1)[0].random() == theirs.spawn(1)[0].random()

@@ -6,7 +6,8 @@ import by_hand
 import pytest
 from support import assert_close, rows, train_toy, weights
 
-from muster import keras
+import muster
+from muster import keras, tf
 from muster.config.compose import Composer
 from muster.engine.rate import Rate
 from muster.registry import entries
@@ -90,3 +91,15 @@ def test_options(name, settings, formula):
 def test_a_run_in_epochs_counts_accumulated_examples():
     run = train_toy("trainer.epochs=1.5", "trainer.accumulate=3")
     assert run["step"] == 4  # 96 examples, 24 in an update
+
+
+def test_a_schedule_fails_no_sooner_than_at_the_step_that_it_lacks():
+    @muster.register.schedule
+    def listed(total_steps, warmup_steps, /):
+        return lambda step: tf.gather([1.0, 0.5, 0.25, 0.125], step)
+
+    lines = ["task=toy", "optimizer.learning_rate=1", "schedule=listed", "schedule.total_steps=9"]
+    rate = Rate(Composer().compose(lines).config, per_update=8, train_examples=64)
+    assert [rate(t) for t in (0, 1, 2, 3, 1)] == [1, 0.5, 0.25, 0.125, 0.5]
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        rate(4)

@@ -17,7 +17,7 @@ import muster
 from muster import keras, register, tf
 from muster.config.compose import Composer
 from muster.config.validate import refuse_misspellings
-from muster.data import images
+from muster.data import image_cache
 from muster.engine import evaluation, hardware, pace, runtime
 from muster.engine.profiling import steps_to_trace
 from muster.engine.warm import Warm
@@ -53,7 +53,7 @@ def test_the_first_step_counts_towards_neither_speed_nor_wait(monkeypatch, heard
 @pytest.mark.parametrize(("threads", "overflowed"), [(1, False), (4, True)])
 def test_a_long_wait_is_warned_of_once_with_what_applies(monkeypatch, heard, threads, overflowed):
     monkeypatch.setattr(hardware, "cores", lambda: 4)
-    monkeypatch.setattr(images, "cache_overflowed", lambda: overflowed)
+    monkeypatch.setattr(image_cache.shared(), "overflowed", overflowed)
     timed(monkeypatch, [(1, 0.1)] * 30, threads)
     assert not heard
     timed(monkeypatch, [(1, 0.4)] * 30, threads)
@@ -87,10 +87,12 @@ def test_the_loop_reports_the_time_in_which_it_has_no_batch(monkeypatch, capsys)
 
 
 @pytest.mark.parametrize("value", ["-1", "lots", "1e15"])
-def test_a_bad_cache_size_is_named(monkeypatch, value):
+def test_a_bad_cache_size_is_refused_even_by_a_run_without_images(monkeypatch, value):
+    monkeypatch.setattr(image_cache, "_shared", None)
     monkeypatch.setenv("MUSTER_IMAGE_CACHE_MB", value)
     with pytest.raises(muster.ConfigError, match="MUSTER_IMAGE_CACHE_MB"):
-        images._cache.__wrapped__()
+        train_toy("trainer.steps=1", "run_dir=run")
+    assert not Path("run").exists()
 
 
 @pytest.mark.parametrize(
@@ -198,6 +200,43 @@ def test_a_model_with_state_is_evaluated_in_order(evaluating_threads):
 
     train_toy("model=counting", "trainer.steps=1", "trainer.eval_batch_size=4")
     assert evaluating_threads == {"MainThread"}
+
+
+@pytest.mark.parametrize("strategy", [[], ["strategy=mirrored", "strategy.replicas=2"]])
+def test_metrics_in_the_step_agree_with_those_on_the_host(strategy):
+    class Late(keras.metrics.Metric):
+        """Makes its variable at the first update, as Keras's AUC does for several labels."""
+
+        def update_state(self, labels, predictions):
+            if not self.variables:
+                self.total = self.add_weight("total", initializer="zeros")
+            self.total.assign_add(tf.reduce_sum(predictions))
+
+        def result(self):
+            return self.total
+
+    class Total(muster.HostMetric):
+        def reset(self, spec, examples):
+            self.total = 0.0
+
+        def update(self, labels, predictions):
+            assert isinstance(predictions, np.ndarray)
+            self.total += predictions.sum()
+
+        def result(self):
+            return self.total
+
+    @register.task(defaults=entries.find("task", "toy").defaults)
+    class Measured(entries.find("task", "toy").target):
+        def metrics(self, *, training):
+            return (
+                {"graph": Late(), "host": Total()} if training else super().metrics(training=False)
+            )
+
+    run = muster.train("task=measured", "trainer.steps=6", "trainer.log_every=3", *strategy)
+    logged = [row for row in rows(run) if row["split"] == "train" and row["host"]]
+    assert len(logged) >= 2
+    assert [row["graph"] for row in logged] == pytest.approx([row["host"] for row in logged], 1e-4)
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2), (7, 2)])
