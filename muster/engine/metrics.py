@@ -34,6 +34,7 @@ class MetricSet:
             self._metrics[name] = metric
         self._of_keras = [m for m in self._metrics.values() if isinstance(m, _KerasMetric)]
         self._on_host = [m for m in self._metrics.values() if not isinstance(m, _KerasMetric)]
+        self._awaited: dict[str, np.ndarray] = {}
         self.reset()
 
     def __bool__(self) -> bool:
@@ -50,6 +51,10 @@ class MetricSet:
 
     def update_in_graph(self, measures: Any) -> Any:
         """Within a step: updates Keras's metrics, and returns what `update_on_host` needs."""
+        for metric in self._of_keras:
+            metric.trace(*measures)
+        with tf.init_scope():
+            self._write_awaited()
         for metric in self._of_keras:
             metric.update(*measures)
         return measures if self._on_host else ()
@@ -87,6 +92,19 @@ class MetricSet:
             for number, variable in enumerate(variables.by_name(metric.inner.variables).values())
         }
 
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        """Goes back to a snapshot. Some metrics, such as F1, get variables only when traced."""
+        self.reset()
+        start = f"metric/{self._prefix}"
+        self._awaited = {name: array for name, array in state.items() if name.startswith(start)}
+        self._write_awaited()
+
+    def _write_awaited(self) -> None:
+        if self._awaited:
+            made = {name: v for name, v in self.state().items() if name in self._awaited}
+            variables.write(made, self._awaited)
+            self._awaited = {n: array for n, array in self._awaited.items() if n not in made}
+
 
 class _KerasMetric(HostMetric):
     def __init__(self, inner: keras.metrics.Metric) -> None:
@@ -97,6 +115,9 @@ class _KerasMetric(HostMetric):
 
     def reset(self, spec: DataSpec, examples: Examples) -> None:
         self.inner.reset_state()
+
+    def trace(self, labels: Any, predictions: Any) -> None:
+        self._update.get_concrete_function(labels, predictions)
 
     def update(self, labels: Any, predictions: Any) -> None:
         self._update(labels, predictions)

@@ -143,9 +143,9 @@ class Session:
         """Goes back to a snapshot."""
         self._averaged = None
         for metrics in self._metrics.values():
-            metrics.reset()
+            metrics.restore(state)
         variables.write(self.network.weights, weights)
-        variables.write(self._state(), state)
+        variables.write(self._raw() | self.updater.state(), state)
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Sets the model's variables, and starts the averages anew from them."""
@@ -207,8 +207,11 @@ class Session:
             pool.submit(self.evaluator.trace)  # The evaluation itself will meet any error again.
             yield
 
+    def _raw(self) -> variables.Named:
+        return {f"raw/{name}": self.network.weights[name] for name in self.updater.averages.means}
+
     def _state(self) -> variables.Named:
-        state = {f"raw/{name}": self.network.weights[name] for name in self.updater.averages.means}
+        state = self._raw()
         for metrics in self._metrics.values():
             state |= metrics.state()
         return state | self.updater.state()

@@ -24,6 +24,13 @@ from support import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import muster
+from muster import keras, tf
+from muster.cli import arguments
+from muster.config.compose import Composer
+from muster.engine import run as engine
+from muster.engine.observer import Observer
+from muster.engine.warm import Warm
+from muster.registry import entries
 from muster.runs import checkpoints
 from muster.runs.files import Place
 
@@ -200,3 +207,40 @@ def test_a_warm_start_takes_the_weights_that_fit_and_nothing_else(capsys):
 
     os.rename("source", "gone")
     assert command("resume", warm["run_dir"], "trainer.steps=2") == 0
+
+
+@pytest.fixture
+def with_f1():
+    """Keras's F1 makes its variables at its first update, and not before."""
+
+    @muster.register.task(defaults=entries.find("task", "toy").defaults)
+    class Signs(toy.Toy):
+        def postprocess(self, model, batch, outputs):
+            return tf.cast(batch["label"] > 0, tf.float32), tf.sigmoid(outputs)
+
+        def metrics(self, *, training):
+            f1 = {"f1": keras.metrics.F1Score("micro", threshold=0.5)}
+            return f1 if training else super().metrics(training=False)
+
+    return ["task=signs", "trainer.log_every=8", "schedule.total_steps=8"]
+
+
+def test_a_metric_that_makes_its_variables_late_goes_on_after_a_resume(with_f1, monkeypatch):
+    whole = muster.train(*with_f1, "trainer.steps=8")
+
+    def interrupt(self, steps):
+        if steps == 5:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(muster.Driver, "after_step", interrupt)
+        muster.train(*with_f1, "trainer.steps=8", "trainer.checkpoint_every=4", "run_dir=run")
+    assert command("resume", "run") == 0
+    assert rows("run", "train")[0]["f1"] == rows(whole, "train")[0]["f1"]
+
+
+def test_a_metric_that_makes_its_variables_late_starts_anew_in_a_shared_step(with_f1):
+    config, warm = Composer().compose([*with_f1, "trainer.steps=8"]).config, Warm()
+    origin = arguments.origin([])
+    first, second = (engine.train(config, origin, Observer(), warm) for _ in range(2))
+    assert rows(first, "train")[0]["f1"] == rows(second, "train")[0]["f1"] > 0
