@@ -37,6 +37,7 @@ CASES = {
     "Classification, 8x8 digits": ["task=classification"],
     "Video, UTD-MHAD": ["task=video", f"data.path={DATA}/videos"],
 }
+UNCACHED = {"task=video": ["data.cache_mb=0"]}  # Videos have a cache of their own.
 SECONDS = 3.0
 
 
@@ -81,7 +82,8 @@ def main() -> None:
         for label, size in (("cached", "512"), ("not cached", "0")):
             print(f"{name}, {label}: ", end="", flush=True)
             environment = os.environ | {"MUSTER_IMAGE_CACHE_MB": size}
-            subprocess.run([sys.executable, __file__, *argv], env=environment, check=True)
+            more = UNCACHED.get(argv[0], []) if size == "0" else []
+            subprocess.run([sys.executable, __file__, *argv, *more], env=environment, check=True)
 
 
 if __name__ == "__main__":
