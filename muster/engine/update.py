@@ -14,6 +14,7 @@ from muster.engine import variables
 from muster.engine.averages import Averages
 from muster.engine.job import OWN, Job
 from muster.engine.network import Network, wrong_kind
+from muster.engine.norm import global_norm
 from muster.engine.roles import roles_of
 from muster.engine.runtime import Runtime
 from muster.engine.scaling import LossScale
@@ -90,7 +91,7 @@ class Updater:
             on = tf.unstack(tf.cast(active, tf.float32))
             switches = (self._switches.get(id(v)) for v in targets)
             values = [g if n is None else g * on[n] for g, n in zip(values, switches, strict=True)]
-        norm, figures = tf.linalg.global_norm(values), {}
+        norm, figures = global_norm(values), {}
         if self._trainer.log_gradients:
             for value, target in zip(values, targets, strict=True):
                 figures[f"gradient_norm/{self._names[id(target)]}"] = tf.norm(value)
