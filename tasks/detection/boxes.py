@@ -42,11 +42,14 @@ def match(
     """
     objects = tf.where(present[..., None], objects, 0.0)  # A point overlaps nothing.
     overlaps = iou(objects[:, :, None], anchors[..., None, :, :])
+    images, count, places = overlaps.shape
     best = tf.reduce_max(overlaps, axis=1)
-    nearest = tf.argmax(overlaps, axis=1, output_type=tf.int32)
+    # The first of the best. On a CPU, argmax takes twice as long over an axis that is not the last.
+    numbers = tf.range(count, dtype=tf.float32)[:, None]
+    nearest = tf.reduce_min(tf.where(overlaps == best[:, None], numbers, float(count)), axis=1)
+    nearest = tf.cast(nearest, tf.int32)
     matches = tf.where(best >= positive, nearest, tf.where(best < negative, BACKGROUND, IGNORED))
     # Each object also claims its best anchor. Of two that claim the same, the first wins.
-    images, count, places = overlaps.shape
     favourite = tf.argmax(overlaps, axis=2, output_type=tf.int32)
     claimant = tf.math.unsorted_segment_min(
         tf.where(present, tf.range(count), count),
