@@ -119,3 +119,14 @@ def test_suppression(candidates, mean):
         }.items():
             np.testing.assert_allclose(ours[name][image, :count], theirs[image, :count], atol=1e-6)
             assert not ours[name][image, count:].numpy().any()
+
+
+def test_of_equally_good_objects_an_anchor_gets_the_first():
+    objects = np.float32([[60, 90, 100, 150], [10, 10, 60, 60], [10, 10, 60, 60]])
+    levels, labels = garden_anchors(SIZE), np.arange(3, dtype=np.int32)
+    theirs = anchor.AnchorLabeler(0.5, 0.5).label_anchors(
+        levels, tf.constant(objects), tf.constant(labels[:, None])
+    )[0]
+    ours = boxes.match(tf.constant(flat(levels, 4)), objects[None], labels[None] >= 0, 0.5, 0.5)
+    assert (ours[0].numpy() == flat(theirs, 1)[:, 0]).all()
+    assert set(ours[0].numpy()) == {boxes.BACKGROUND, 0, 1}
