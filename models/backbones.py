@@ -13,7 +13,7 @@ from annotated_types import Ge, Le
 
 from muster import ConfigError, Features, from_keras3, keras, register, tf
 from muster.models.blocks import IMAGENET_MEAN, IMAGENET_STD, resize_features, standardise_images
-from muster.models.pretrained import timm_weights
+from muster.models.pretrained import describe_origin, timm_weights
 from muster.models.resnet import Pyramid
 
 Name = Annotated[str, register.choice("backbone")]
@@ -79,6 +79,7 @@ def attach_pretrained_weights(model: keras.Model, name: str, source: str | None)
     """Gives the model `pretrained_weights`, so that a new run starts from `source`."""
     if source is None:
         return
+    model.pretrained_origin = partial(describe_origin, source)
     if load_weights := register.part("backbone", name).options.get("load_weights"):
         model.pretrained_weights = partial(load_weights, source, model)
     elif source == "imagenet" or source.endswith(".h5"):

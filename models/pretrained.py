@@ -1,5 +1,6 @@
 """Loads timm's weights from the Hugging Face hub or a local file, and converts them for Keras."""
 
+import hashlib
 import logging
 import re
 import warnings
@@ -63,6 +64,18 @@ def timm_weights(source: str) -> dict[str, np.ndarray]:
         name = "classifier" if layer == "fc" else f"backbone/{layer}"
         converted[f"{name}/{part}"] = array.astype(np.float32)
     return converted
+
+
+def describe_origin(source: str) -> dict[str, str]:
+    """Returns the file's hash or the hub's revision of weights that have been loaded."""
+    import huggingface_hub
+
+    if Path(source).is_absolute():
+        with open(source, "rb") as file:
+            return {"source": source, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+    cached = "/" in source and huggingface_hub.try_to_load_from_cache(source, "model.safetensors")
+    revision = {"revision": Path(cached).parent.name} if isinstance(cached, str) else {}
+    return {"source": source, **revision}
 
 
 def _download(repository: str) -> str:

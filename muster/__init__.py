@@ -1,7 +1,7 @@
 """Muster, an experiment runner for TensorFlow. These names are the whole public API."""
 
-from muster import bounds, testing, transforms
-from muster.api.functions import list_runs, load, main, train
+from muster import bounds, per_example, testing, transforms
+from muster.api.functions import list_runs, load, main, run_sweep, train
 from muster.api.learner import Learner
 from muster.compat.keras3 import from_keras3
 from muster.contracts import (
@@ -96,7 +96,9 @@ __all__ = [
     "main",
     "max_difference",
     "next_seed",
+    "per_example",
     "register",
+    "run_sweep",
     "suggest",
     "testing",
     "tf",

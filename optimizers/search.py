@@ -64,6 +64,8 @@ class MultiObjectiveSearch(Search):
                 "search=multi_objective needs two or more search.objectives, such as "
                 "'search.objectives={AP:max,parameters:min}'."
             )
+        if self.finalists:
+            raise ConfigError("search.finalists: with several objectives, no config is the best.")
         if self.prune != "none":
             raise ConfigError(
                 f"search.prune={self.prune}: Optuna cannot prune with several objectives."

@@ -26,6 +26,8 @@ class RunSettings:
         threads: Number of CPU threads for each op. `auto` is one for each available core.
         mlflow: Also log the run to MLflow, as set by MLFLOW_TRACKING_URI and
             MLFLOW_EXPERIMENT_NAME. Needs the `mlflow` extra.
+        reuse: Return an earlier run with the same config, code, data and parents, or resume it if
+            it is unfinished. A different run in `run_dir` is renamed to make way.
     """
 
     seed: Annotated[int, Ge(0), Lt(2**32)] = 0
@@ -35,6 +37,7 @@ class RunSettings:
     deterministic: bool | Literal["auto"] = "auto"
     threads: PositiveInt | Literal["auto"] = "auto"
     mlflow: bool = False
+    reuse: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,8 +83,12 @@ class DataSettings:
         holdout_method: `hash` picks each example's side from its content or path, so that it
             stays there as the data grows. `shuffle` holds out an exact share of each class, and
             any added example reshuffles all. `auto` is `hash`, or what a resumed run began with.
-        group: Keeps related examples, such as a patient's, on one side of the holdout. A column
-            name, or a regular expression whose first group is searched for in each file's path.
+        folds: K-fold cross-validation: the number of stratified folds that the training data is
+            divided into. Without `fold`, a sweep runs them all.
+        fold: The one fold to validate on, counted from 0.
+        group: Keeps related examples, such as a patient's, in one fold or on one side of the
+            holdout. A column name, or a regular expression whose first group is searched for in
+            each file's path.
         bad_examples: Whether to skip and count unreadable files, invalid boxes and the like, or to
             stop before training. Either way, data.json lists them all.
         columns: The columns of a CSV file that has no header, as in
@@ -98,6 +105,8 @@ class DataSettings:
     holdout: Annotated[float, Gt(0), Lt(1)] | None = None
     holdout_seed: Natural = 0
     holdout_method: Literal["auto", "hash", "shuffle"] = "auto"
+    folds: Annotated[int, Ge(2)] | None = None
+    fold: Natural | None = None
     group: str | None = None
     bad_examples: Literal["skip", "stop"] = "skip"
     columns: tuple[str, ...] | None = None

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from annotated_types import Ge, MinLen
 
 from muster import ConfigError, DataSpec, Facts, keras, register, tf
-from muster.bounds import Check, Decay, PositiveInt
+from muster.bounds import Check, Decay, NamesRun, PositiveInt
 from muster.models.blocks import batch_norm
 from muster.models.cells.genotype import KINDS, NONE, PUBLISHED, Genotype, inline_genotype
 from muster.models.cells.operations import chain, factorized_reduce, relu_conv_norm
@@ -91,7 +91,7 @@ def nas_cell(
     spec: DataSpec,
     /,
     *,
-    genotype: Annotated[str, Check(inline_genotype)] | None = None,
+    genotype: Annotated[str, NamesRun(), Check(inline_genotype)] | None = None,
     cells: Cells = 3,
     channels: Channels = 16,
     drop_path: Decay = 0.2,

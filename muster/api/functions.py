@@ -1,4 +1,4 @@
-"""The public functions: `main`, `train`, `load` and `list_runs`."""
+"""The public functions: `main`, `train`, `run_sweep`, `load` and `list_runs`."""
 
 from __future__ import annotations
 
@@ -59,23 +59,54 @@ def train(*arguments: str) -> dict[str, Any]:
 
     Returns:
         The content of the run's result.json, and its folder as `run_dir`. A run that diverged
-        returns too, with that status.
+        returns too, with that status. With `reuse=true`, an earlier run's result has `reused`.
 
     Raises:
         ConfigError: For a mistake in the settings.
         DataError: For a mistake in the data.
         KeyboardInterrupt: After Ctrl-C, once a checkpoint is written.
     """
-    if plugins.importing():
-        raise ConfigError(
-            "A plug-in calls muster.train as it is imported. Put that call under "
-            '`if __name__ == "__main__":`.'
-        )
+    _refuse_during_import("train")
     from muster.cli import console
     from muster.cli.commands import train as train_command
 
     with console.showing_log():
         return train_command.from_python(list(arguments))
+
+
+def run_sweep(*arguments: str) -> pandas.DataFrame:
+    """Runs a grid, a search or a cross-validation, as in `run_sweep("optimizer=adam,sgd")`.
+
+    Args:
+        *arguments: As for `muster --multirun`, without that flag.
+
+    Returns:
+        A row for each trial, indexed by its number, with the columns of `list_runs` and with
+        `final`, which marks a finalist's run on a fresh seed. A trial that failed is a row too.
+
+    Raises:
+        ConfigError: For a mistake in the settings.
+        KeyboardInterrupt: After Ctrl-C, once the running trials have written checkpoints.
+    """
+    _refuse_during_import("run_sweep")
+    from muster.cli import console
+    from muster.cli.commands import train as train_command
+    from muster.runs.query import columns, compare, index
+
+    with console.showing_log():
+        path = train_command.sweep_from_python(list(arguments))
+    ranked = compare.rank_runs(index.find_runs([str(path)]))
+    trials = sorted(((x.trial, x) for x in ranked if x.trial), key=lambda pair: pair[0].number)
+    table = columns.to_dataframe([run for _, run in trials]).rename_axis("trial")
+    return table.assign(final=[trial.final for trial, _ in trials])
+
+
+def _refuse_during_import(function: str) -> None:
+    if plugins.importing():
+        raise ConfigError(
+            f"A plug-in calls muster.{function} as it is imported. Put that call under "
+            '`if __name__ == "__main__":`.'
+        )
 
 
 def load(
@@ -88,7 +119,7 @@ def load(
     """Loads a run's model, as in `load("runs/NAME").predict("photo.jpg")`.
 
     Args:
-        run: A run folder. The run's training data need not exist any more.
+        run: A run folder, `best:SWEEP` or `tag:NAME`. Its training data need not exist any more.
         *overrides: As for `muster predict`, such as "task.score_threshold=0.3".
         checkpoint: Whether to load the weights of the best evaluation, or the last ones.
         task: Which task of a multitask run.

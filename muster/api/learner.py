@@ -22,7 +22,7 @@ _FORMAT = 1
 _STATE_PREFIX = "muster:"  # Begins the names in a saved file that are not the model's.
 # These settings belong to the loop, the run folder or the data, none of which a learner has.
 _LOOP_KEYS = (
-    "run_dir mlflow schedule.reference_batch_size trainer.epochs trainer.batch_size "
+    "run_dir mlflow reuse schedule.reference_batch_size trainer.epochs trainer.batch_size "
     "trainer.eval_batch_size trainer.eval_every trainer.checkpoint_every trainer.keep_checkpoints "
     "trainer.monitor trainer.goal trainer.patience trainer.log_every trainer.log_inputs "
     "trainer.pictures trainer.profile trainer.swa_batches trainer.steps_per_loop "

@@ -17,6 +17,7 @@ from muster.contracts.errors import suggest, truncate_list
 from muster.registry import keys, plugins
 from muster.runs import plugin_code, settings, trust
 from muster.runs.folder import RunFolder
+from muster.runs.query import references
 from muster.runs.storage import AnyPath
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("muster")
 
 
+RUN_HELP = "a run folder, best:SWEEP or tag:NAME"
 DESCRIBE = "\0describe"
 """Given only this argument, which no shell can pass, a command raises `ParserFound`."""
 
@@ -125,6 +127,7 @@ def make_composer(arguments: argparse.Namespace) -> Composer:
     from muster.config.compose import Composer, is_run_folder  # Some commands never need Hydra.
 
     plugins.load(arguments.plugin)
+    arguments.config_path = arguments.config_path and references.resolve(arguments.config_path)
     if arguments.config_path and is_run_folder(arguments.config_path):
         load_run_plugins(RunFolder.open(arguments.config_path), arguments.plugin)
     return Composer(arguments.config_dir, arguments.config_path, arguments.config_name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import io
 import os
 import re
@@ -14,7 +13,7 @@ from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 
 from muster.cli import arguments
-from muster.cli.main import COMMANDS
+from muster.cli.main import COMMANDS, import_command
 from muster.cli.project import find_project
 from muster.config import loader, overrides
 from muster.config.compose import Composer
@@ -54,7 +53,7 @@ compdef _muster_complete muster""",
     "uninstall=zsh": "compdef -d muster; unfunction _muster_complete",
 }
 
-_TAKE_RUNS = ("resume", "evaluate", "predict", "export", "runs", "report")
+_TAKE_RUNS = ("resume", "evaluate", "predict", "export", "runs", "report", "compare", "reproduce")
 
 
 def find_candidates(line: str) -> list[str]:
@@ -87,7 +86,7 @@ def _complete(before: list[str], word: str) -> Iterator[str]:
     words = [x for i, x in enumerate(before) if i not in valued and x[:1] != "-" and x != command]
     if command == "train" and not words:
         yield from COMMANDS
-    if command in _TAKE_RUNS and (not words or command in ("runs", "report")):
+    if command in _TAKE_RUNS and (not words or command in ("runs", "report", "compare")):
         yield from _complete_run(word)
     elif command == "list":
         composer = Composer(_load_sources(before))
@@ -101,7 +100,7 @@ def _complete(before: list[str], word: str) -> Iterator[str]:
 
 def _find_parser(command: str) -> arguments.Parser:
     try:
-        importlib.import_module(f"muster.cli.commands.{command}").command([arguments.DESCRIBE])
+        import_command(command).command([arguments.DESCRIBE])
     except arguments.ParserFound as found:
         return found.parser
     raise AssertionError(command)

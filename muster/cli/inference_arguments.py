@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from muster.cli import arguments
 from muster.contracts import ConfigError
 from muster.runs.folder import SWEEP_FILE, RunFolder
+from muster.runs.query import references
 
 
 def make_parser(command: str, description: str) -> arguments.Parser:
     parser = arguments.Parser(command, description)
-    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("run", metavar="RUN", help=arguments.RUN_HELP)
     parser.add_checkpoint()
     parser.add_argument("--task", metavar="NAME", help="which task of a multitask run")
     parser.add_plugins()
@@ -22,7 +23,7 @@ def make_parser(command: str, description: str) -> arguments.Parser:
 def open_run(run: str, plugins: Sequence[str]) -> RunFolder:
     """Opens a run's folder, and loads its plug-ins."""
     if os.path.isfile(os.path.join(run, SWEEP_FILE)):
-        raise ConfigError(f"{run} is a sweep. Name one of its trials, such as {run}/000.")
-    folder = RunFolder.open(run)
+        raise ConfigError(f"{run} is a sweep. Name a trial, such as {run}/000, or best:{run}.")
+    folder = references.open_run(run)
     arguments.load_run_plugins(folder, list(plugins))
     return folder

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+from types import ModuleType
 from typing import NoReturn
 
 from muster.compat.gc_pause import gc_paused
@@ -20,7 +21,10 @@ COMMANDS = {
     "inspect": ("[KEY=VALUE ...]", "check the data before training"),
     "predict": ("RUN FILES ...", "apply a run's model to files"),
     "export": ("RUN", "write a SavedModel or a LiteRT file"),
-    "runs": ("[PATH ...]", "list, compare and tag runs"),
+    "runs": ("[PATH ...]", "list, group and tag runs"),
+    "compare": ("A B [C ...]", "test whether runs really differ"),
+    "reproduce": ("RUN", "train a run again, and compare the two"),
+    "find-lr": ("[KEY=VALUE ...]", "run a learning rate range test"),
     "report": ("[PATH ...]", "write an HTML report of runs"),
     "init": ("DIR", "start a project for your own components"),
     "doctor": ("[KEY=VALUE ...]", "check the devices and the installation"),
@@ -37,10 +41,13 @@ def dispatch(argv: list[str]) -> int:
                 f"There is no command {name!r}.{suggest(name, COMMANDS)}\n"
                 f"  Commands: {', '.join(COMMANDS)}. To train, give settings: task=detection"
             )
-    with gc_paused():
-        module = importlib.import_module(f"muster.cli.commands.{name}")
-    status: int = module.command(argv)
+    status: int = import_command(name).command(argv)
     return status
+
+
+@gc_paused()
+def import_command(name: str) -> ModuleType:
+    return importlib.import_module(f"muster.cli.commands.{name.replace('-', '_')}")
 
 
 def exit_process(status: int) -> NoReturn:

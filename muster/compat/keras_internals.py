@@ -93,3 +93,19 @@ def clear_session() -> None:
     keras.backend.clear_session()
     if keras3_state := sys.modules.get("keras.src.backend.common.global_state"):
         keras3_state.GLOBAL_STATE_TRACKER.object_name_uids = None
+
+
+def per_example_values(metric: Any, labels: Any, predictions: Any) -> tf.Tensor | None:
+    """Returns the value of each example, if the Keras metric is a plain mean of a function's."""
+    from tf_keras.src.utils.losses_utils import squeeze_or_expand_dimensions
+
+    is_plain = type(metric).update_state is keras.metrics.MeanMetricWrapper.update_state
+    if not is_plain or tf.nest.is_nested(labels) or tf.nest.is_nested(predictions):
+        return None
+    pair = squeeze_or_expand_dimensions(*(tf.cast(x, metric.dtype) for x in (predictions, labels)))
+    autograph = tf.__internal__.autograph
+    function = autograph.tf_convert(metric._fn, autograph.control_status_ctx())
+    values = tf.cast(function(*reversed(pair), **metric._fn_kwargs), tf.float32)
+    if values.shape.rank is None or values.shape[:1] != predictions.shape[:1]:
+        return None
+    return tf.reduce_mean(values, axis=list(range(1, values.shape.rank)))

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ from muster.contracts import ConfigError
 from muster.contracts.errors import suggest
 from muster.registry import entries, keys
 from muster.runs.folder import RunFolder
+from muster.runs.query import references
 
 BUILT_IN = Path(__file__).parents[1] / "conf"
 _GLOBAL_PACKAGE = re.compile(r"#\s*@package\s+_global_")
@@ -66,6 +67,10 @@ class Composed:
         return not is_basic_launcher(self.hydra.hydra.launcher)
 
 
+class SeveralFoldsError(ConfigError):
+    """`data.folds` is set without `data.fold`, which only a sweep can run."""
+
+
 class Composer:
     """Composes configs with Hydra, from Muster's groups and the user's config folders.
 
@@ -95,6 +100,7 @@ class Composer:
             # The run's values become defaults, so they can be overridden by group or by key.
             recorded, config_path = RunFolder.open(config_path).config(), None
         self._recorded, self._config_dir, self._needs_data = recorded, config_dir, needs_data
+        self._resolve = cache(references.resolve)  # All trials of a sweep get the same run.
         self.folders = [BUILT_IN]
         search_path = create_config_search_path(f"file://{BUILT_IN}")
         sources = [("--config-path", config_path, "main"), ("--config-dir", config_dir, "schema")]
@@ -136,7 +142,15 @@ class Composer:
         picked = config.hydra.runtime.choices
         choices = {g: picked[g] for g in keys.CHOICES if g != "search" and picked.get(g)}
         tasks = resolved.pop("tasks", None)
-        run, sweep = validate(resolved, self._recorded, needs_data=self._needs_data)
+        run, sweep = validate(
+            resolved, self._recorded, needs_data=self._needs_data, resolve=self._resolve
+        )
+        data = run.data.settings
+        if not sweeping and data["folds"] and data["fold"] is None:
+            raise SeveralFoldsError(
+                f"data.folds={data['folds']} is several runs. Choose one with data.fold=0, or "
+                "train them all with the `muster` command or muster.run_sweep."
+            )
         if not sweeping and (changed := unused.changed_sweep_keys(sweep, config)):
             raise ConfigError(f"{changed[0].removesuffix('.name')} is for sweeps: add --multirun.")
         run = multitask.add_subtasks(run, tasks, lines, self._recorded, self._compose_subtask)
@@ -146,7 +160,8 @@ class Composer:
         self, lines: Sequence[str], recorded: Mapping[str, Any] | None
     ) -> RunConfig:
         composer = Composer(self._config_dir, recorded=recorded, needs_data=self._needs_data)
-        return composer.compose(lines).run
+        composer._resolve = self._resolve
+        return composer.compose(lines, sweeping=True).run
 
     def load(self, parsed: Sequence[Override], mode: RunMode) -> DictConfig:
         """Returns the whole config as Hydra composes it, before validation."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from muster.config import overrides
+from muster.config.named_runs import NamedRun
 from muster.config.run_config import RunConfig, TaskConfig, TaskName
 from muster.contracts import ConfigError, FedTask, TaskGroup
 from muster.contracts.errors import suggest
@@ -47,7 +48,8 @@ def add_subtasks(
         if config.trainer.name in ("interleaved", "joint"):
             raise ConfigError(f"{config.trainer} is for task=multitask.")
         return config
-    for component, defaults in ((config.model, {}), (config.data, vars(DataSettings()))):
+    folds = {key: config.data.settings[key] for key in ("folds", "fold")}  # They apply to all.
+    for component, defaults in ((config.model, {}), (config.data, vars(DataSettings()) | folds)):
         if component.to_dict() != {"name": "per_task", **defaults}:
             section = component.entry.kind
             raise ConfigError(
@@ -61,15 +63,22 @@ def add_subtasks(
                 f"{line}: {name!r} is not in task.members={values.format_value(group.members)}."
                 f"{suggest(name, lines_by_task)}"
             )
-        lines_by_task[name].append(_SUBTASK_OVERRIDE.sub(r"\2", line))
+        lines_by_task[name].append(own := _SUBTASK_OVERRIDE.sub(r"\2", line))
+        if re.match(r"data\.folds?=(?!null$)", own):
+            raise ConfigError(f"{line}: set {own} for all members together.")
+    shared = [f"data.{key}={values.format_value(value)}" for key, value in folds.items()]
     sections: dict[TaskName, TaskConfig] = {}
+    named = dict(config.named_runs)
     earlier = (recorded or {}).get("tasks", {})
     for name, task_lines in lines_by_task.items():
         try:
-            sections[name] = _compose_subtask(group, name, task_lines, earlier.get(name), compose)
+            sections[name], own_runs = _compose_subtask(
+                group, name, [*task_lines, *shared], earlier.get(name), compose
+            )
         except ConfigError as error:
             raise ConfigError(f"in tasks.{name}: {error}") from None
-    return dataclasses.replace(config, members=sections)
+        named |= {f"tasks.{name}.{key}": run for key, run in own_runs.items()}
+    return dataclasses.replace(config, members=sections, named_runs=named)
 
 
 def _to_overrides(key: str, value: Any) -> Iterator[str]:
@@ -87,7 +96,7 @@ def _compose_subtask(
     lines: Sequence[str],
     recorded: Mapping[str, Any] | None,
     compose: Compose,
-) -> TaskConfig:
+) -> tuple[TaskConfig, Mapping[str, NamedRun]]:
     section = {key: (recorded or {}).get(key, param.default) for key, param in SUBTASK_KEYS.items()}
     chosen, settings = {}, []
     for line in lines:
@@ -115,4 +124,4 @@ def _compose_subtask(
         raise ConfigError("a group of tasks cannot be a member of another.")
     if isinstance(composed.task.build(), FedTask | RequiresTrainer):
         raise ConfigError(f"{composed.task} needs a trainer to itself.")
-    return dataclasses.replace(composed.tasks[None], **section)
+    return dataclasses.replace(composed.tasks[None], **section), composed.named_runs

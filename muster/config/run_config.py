@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
+from muster.config.named_runs import NamedRun
 from muster.registry.component import Component
 from muster.registry.entries import RUN_GROUPS
 from muster.registry.keys import SUBTASK_GROUPS, SUBTASK_KEYS
@@ -14,7 +15,7 @@ from muster.registry.shared import DataSettings, RunSettings, SubtaskSettings
 TaskName = str | None
 """The name of a task in a multitask run. The only task of any other run has none."""
 
-_TOP_LEVEL = [field.name for field in fields(RunSettings) if field.name != "sweep_dir"]
+_TOP_LEVEL = [x.name for x in fields(RunSettings) if x.name not in ("sweep_dir", "reuse")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +53,7 @@ class RunConfig(RunSettings):
     strategy: Component
     trainer: Component
     members: Mapping[TaskName, TaskConfig] | None = None  # A multitask run's `tasks` section.
+    named_runs: Mapping[str, NamedRun] = field(default_factory=dict, compare=False)  # by key
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> RunConfig:

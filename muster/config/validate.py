@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from muster.config.named_runs import find_named_runs
 from muster.config.run_config import RunConfig, SweepConfig
 from muster.contracts import ConfigError, FedTask
 from muster.contracts.errors import suggest
@@ -13,10 +14,15 @@ from muster.contracts.hooks import RequiresTrainer
 from muster.registry import entries, keys, register, values
 from muster.registry.component import Component, SettingsParser
 from muster.registry.entries import Entry
+from muster.runs.query import references
 
 
 def validate(
-    config: keys.Config, recorded: Mapping[str, Any] | None = None, *, needs_data: bool = True
+    config: keys.Config,
+    recorded: Mapping[str, Any] | None = None,
+    *,
+    needs_data: bool = True,
+    resolve: Callable[[str], str] = references.resolve,
 ) -> tuple[RunConfig, SweepConfig]:
     """Parses every value to its declared type, and makes paths absolute.
 
@@ -25,9 +31,12 @@ def validate(
         recorded: The config of a run that is being resumed or evaluated. The files that it names
             need no longer exist, except for its data.
         needs_data: Whether that data will be read.
+        resolve: Finds the folder of `best:SWEEP` or `tag:NAME`.
     """
     choices = keys.chosen_entries(config)
     flat, before = keys.flatten(config), keys.flatten(recorded or {})
+    named = find_named_runs(choices, flat, before, resolve)
+    flat |= {key: run.folder for key, run in named.items()}
     parser = SettingsParser(
         lambda key, value: (needs_data and key.startswith("data.")) or before.get(key) != value,
         lambda key, value: _explain_unknown_key(key, value, choices),
@@ -47,7 +56,7 @@ def validate(
     fields |= {key: _absolute_folder(key, fields[key]) for key in ("run_dir", "sweep_dir")}
     sweep = SweepConfig(fields.pop("search"), fields.pop("sweep_dir"))
     sweep.search.build()  # A settings object checks its fields against each other.
-    run = RunConfig(**fields)
+    run = RunConfig(**fields, named_runs=named)
     _check_combinations(run)
     return run, sweep
 
@@ -73,9 +82,10 @@ def _check_combinations(config: RunConfig) -> None:
             f"{config.trainer}: {config.task} needs trainer={next(names, kind.__name__)}, "
             "or a subclass of it."
         )
-    for key in ("trainer.epochs", "trainer.eval_batch_size", "data.holdout"):
+    for key in ("trainer.epochs", "trainer.eval_batch_size", "data.holdout", "data.folds"):
         if isinstance(task, FedTask) and flat[key] is not None:
             raise ConfigError(f"{key}: {config.task} reads no data set.")
+    _check_folds(config.data.settings)
     trainer.check(flat)
     for name in trainer.chosen_callbacks:
         register.lookup("callback", name)()  # It checks its settings against each other.
@@ -89,6 +99,18 @@ def _check_combinations(config: RunConfig) -> None:
             f"schedule.warmup_from={schedule['warmup_from']}: this needs schedule.warmup_steps "
             "or schedule.warmup_epochs."
         )
+
+
+def _check_folds(data: Mapping[str, Any]) -> None:
+    folds, fold = data["folds"], data["fold"]
+    if fold is not None and not folds:
+        raise ConfigError(f"data.fold={fold}: this needs data.folds, such as data.folds=5.")
+    if fold is not None and fold >= folds:
+        raise ConfigError(f"data.fold={fold}: data.folds={folds} has the folds 0 to {folds - 1}.")
+    if folds and data["holdout"]:
+        raise ConfigError(f"data.folds={folds} replaces the holdout. Set data.holdout=null.")
+    if folds and data["holdout_method"] == "shuffle":
+        raise ConfigError(f"data.folds={folds}: this needs data.holdout_method=hash.")
 
 
 def _explain_unknown_key(key: str, value: Any, choices: Mapping[str, Entry]) -> str:

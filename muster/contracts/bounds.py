@@ -37,6 +37,15 @@ class Choice:
     as_mapping: bool = False
 
 
+@dataclass(frozen=True)
+class NamesRun:
+    """Marks a text setting that may name a run, as in `Annotated[str, NamesRun()]`.
+
+    The setting then also takes `best:SWEEP` and `tag:NAME`, and holds the run's absolute path.
+    That run is recorded as a parent.
+    """
+
+
 def _check_regex(pattern: str) -> str:
     try:
         re.compile(pattern)

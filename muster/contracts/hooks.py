@@ -20,6 +20,14 @@ class HasPretrainedWeights(Protocol):
 
 
 @runtime_checkable
+class HasPretrainedOrigin(Protocol):
+    """A model that says where its pretrained weights came from, for the run's lineage."""
+
+    def pretrained_origin(self) -> Mapping[str, str]:
+        """Returns their `source`, and their hub `revision` or their file's `sha256` if known."""
+
+
+@runtime_checkable
 class HasLearningRateScale(Protocol):
     """A model whose parts train at different learning rates."""
 

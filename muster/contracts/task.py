@@ -15,6 +15,8 @@ from muster.contracts.errors import ConfigError
 if TYPE_CHECKING:
     import numpy as np
 
+    from muster.contracts.per_example import Statistic
+
 Batch: TypeAlias = Mapping[str, "tf.Tensor"]
 """Tensors by field name, each with the batch axis first."""
 Losses: TypeAlias = Mapping[str, "tf.Tensor"]
@@ -55,6 +57,13 @@ class HostMetric(abc.ABC):
     def pictures(self) -> Mapping[str, np.ndarray]:
         """Returns uint8 RGB images of the whole split, such as a confusion matrix, by file name."""
         return {}
+
+    def per_example_statistics(self) -> Sequence[Statistic]:
+        """Returns what `muster compare` needs for intervals over examples, after `result`.
+
+        For a mean over examples, that is `[muster.per_example.Ratio.of_values(NAME, values)]`.
+        """
+        return ()
 
 
 class Task(abc.ABC):

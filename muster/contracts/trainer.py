@@ -16,6 +16,7 @@ from muster.contracts.bounds import (
     Check,
     Choice,
     Decay,
+    NamesRun,
     Natural,
     NonNegative,
     Pattern,
@@ -82,8 +83,8 @@ class Trainer:
         xla: JIT-compile the forward and backward passes with XLA. `auto` does so on a GPU.
         eager: Run the steps eagerly, without `tf.function`, for debugging.
         sync_batch_norm: Synchronized batch normalization (SyncBN): use all replicas' statistics.
-        warm_start: Initial weights for fine-tuning: a run folder (its best checkpoint is used) or
-            a checkpoint folder.
+        warm_start: Initial weights for fine-tuning: a run (its best checkpoint is used), as a
+            folder, `best:SWEEP` or `tag:NAME`, or a checkpoint folder.
         warm_start_only: Regular expression for the variables to load from `warm_start`.
         log_every: Steps between rows of the training log.
         log_gradients: Log the gradient norm of each variable.
@@ -128,7 +129,7 @@ class Trainer:
     xla: bool | Literal["auto"] = "auto"
     eager: bool = False
     sync_batch_norm: bool = False
-    warm_start: Annotated[str, Check(_resolve_folder, external=True)] | None = None
+    warm_start: Annotated[str, NamesRun(), Check(_resolve_folder, external=True)] | None = None
     warm_start_only: Pattern | None = None
     log_every: PositiveInt = 25
     log_gradients: bool = False

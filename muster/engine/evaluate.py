@@ -13,6 +13,7 @@ from typing import Any
 from muster.config.run_config import RunConfig, TaskConfig, TaskName
 from muster.contracts import ConfigError, DataError
 from muster.contracts.errors import suggest, truncate_list
+from muster.data.holdout.splitter import HOLDOUT_KEYS, Holdout
 from muster.data.io.images import to_png
 from muster.data.splits import infer_split
 from muster.engine import resume
@@ -20,13 +21,14 @@ from muster.engine.callbacks.base import LoopCallback
 from muster.engine.datasets import bad_examples, data_sources, overlap
 from muster.engine.distribute import cluster
 from muster.engine.distribute.runtime import Runtime
+from muster.engine.evaluation import scored_examples
 from muster.engine.evaluation.evaluator import Evaluator
 from muster.engine.experiment import Experiment
 from muster.engine.model import variables
 from muster.engine.model.build import ModelSet
 from muster.engine.task_bundle import TaskBundle
 from muster.engine.workers.pool import InputPool
-from muster.runs import checkpoints, plugin_code, storage
+from muster.runs import checkpoints, per_example, plugin_code, storage
 from muster.runs.folder import FORMAT, RunFolder
 
 _MAY_CHANGE = (
@@ -87,6 +89,9 @@ def evaluate(
         with closing(InputPool(experiment.trainer.input_workers, runtime.threads)) as pool:
             evaluator = Evaluator(experiment, split, models, runtime, pool)
             evaluation = evaluator.evaluate(callback.after_evaluation_batch)
+        tasks_scored = scored_examples.add_statistics(
+            scored_examples.identify(experiment, split), evaluator
+        )
 
     fingerprint = " ".join(str(bundle.data.fingerprint) for bundle in tasks.values())
     result = {
@@ -107,6 +112,7 @@ def evaluate(
         ).hexdigest()
         path = folder.path / "evaluations" / f"{split}-step-{step}-{sha[:8]}"
         try:
+            per_example.write(path / per_example.FILE, step, tasks_scored)
             storage.write_json(path / "result.json", result)
             for picture, pixels in evaluation.pictures.items():
                 storage.write_atomic(path / f"{picture}.png", to_png(pixels))
@@ -135,8 +141,8 @@ def _has_other_holdout(folder: RunFolder, experiment: Experiment) -> bool:
     config = folder.config()
     for name, bundle in experiment.tasks.items():
         before = (config["tasks"][name] if name else config)["data"]
-        now = {key: bundle.config.data.settings[key] for key in before if key.startswith("holdout")}
-        if bundle.data.fingerprint != folder.data(name).fingerprint or now.items() - before.items():
+        is_other_data = bundle.data.fingerprint != folder.data(name).fingerprint
+        if is_other_data or bundle.holdout != Holdout.from_settings(before):
             return True
     return False
 
@@ -162,11 +168,12 @@ def _load_split(
             f"({truncate_list(trained_spec.classes)})."
         )
     settings = config.data.to_dict()
+    recorded_data = {"group": None, "folds": None, "fold": None, **recorded_data}
     changed = {key for key, value in settings.items() if recorded_data.get(key, value) != value}
     same_data = data.fingerprint == fingerprint
     if not changed and not same_data:
         log.warning("The data has changed since the run began.")
-    if same_data or not changed or changed & {"holdout", "holdout_seed", "holdout_method", "group"}:
+    if same_data or not changed or changed & {*HOLDOUT_KEYS}:
         splits = data_sources.hold_out(config, splitter)
     if split is None:
         split = next(name for name in ("validation", "test", *splits) if name in splits)

@@ -70,6 +70,11 @@ class Experiment:
         """Whether the batches come from a driver or a caller, and not from a data set."""
         return isinstance(self.first_task.task, FedTask)
 
+    @property
+    def is_fold(self) -> bool:
+        """Whether the run is one fold of a cross-validation."""
+        return bool(self.config.data.settings["folds"])
+
     @cached_property
     def sizes(self) -> dict[str, int]:
         """The number of examples in each split, over all tasks."""

@@ -168,10 +168,12 @@ def summarise_data(experiment: Experiment) -> dict[str, Any]:
     fingerprint, tasks = experiment.first_task.data.fingerprint, experiment.tasks.values()
     if len(tasks) > 1:  # It also covers which examples are scored, so that unlike runs rank apart.
         trainer = experiment.trainer
-        parts = [
+        parts: list[Any] = [
             (b.name, b.data.fingerprint, b.config.data_settings.holdout_seed, b.sizes(trainer))
             for b in tasks
         ]
+        if experiment.is_fold:  # The folds share a fingerprint, and `holdout` tells them apart.
+            parts = [(b.name, b.data.fingerprint, b.config.eval_batches) for b in tasks]
         fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()
     holdouts = filter(None, map(_describe_holdout, tasks))
     return {

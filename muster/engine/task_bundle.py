@@ -98,7 +98,7 @@ class TaskBundle:
 
     @property
     def holdout(self) -> Holdout:
-        return data_sources.to_holdout(self.config.data_settings)
+        return Holdout.from_settings(self.config.data.settings)
 
     @property
     def is_streamed(self) -> bool:

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import errno
-import gc
 import logging
 import signal
 import time
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
-from muster.compat.gc_pause import gc_paused
 from muster.config.run_config import RunConfig
 from muster.contracts import ConfigError, DataError, MusterError
 from muster.data.io import image_cache
-from muster.engine import resume, tracing
+from muster.engine import parents, resume, reuse
 from muster.engine.callbacks.base import LoopCallback
 from muster.engine.callbacks.checkpoint import Checkpointer
 from muster.engine.callbacks.control import RunControl
 from muster.engine.callbacks.data_watcher import DataWatcher
 from muster.engine.callbacks.early_stopping import EarlyStopping
+from muster.engine.callbacks.example_writer import ExampleWriter
 from muster.engine.callbacks.found_problems import ProblemRecorder
 from muster.engine.callbacks.metric_writer import MetricWriter
 from muster.engine.callbacks.preemption import Preemption, StopRequest, catch_signals
@@ -29,7 +29,7 @@ from muster.engine.callbacks.profiler import Profiler, steps_to_trace
 from muster.engine.callbacks.result import ResultWriter
 from muster.engine.callbacks.throughput import ThroughputMeter
 from muster.engine.callbacks.user import UserCallbacks
-from muster.engine.datasets import bad_examples, data_checks, overlap
+from muster.engine.datasets import bad_examples, data_checks, data_sources, overlap
 from muster.engine.distribute import chief, cluster
 from muster.engine.distribute.runtime import Runtime
 from muster.engine.dry_run import dry_run
@@ -43,6 +43,7 @@ from muster.engine.loop.train_loop import TrainLoop
 from muster.engine.loop.train_state import TrainState
 from muster.engine.model import loaded_runs
 from muster.engine.model.init_weights import find_warm_start_run, load_initial_weights
+from muster.engine.run_builder import RunBuilder
 from muster.runs import checkpoints, plugin_code
 from muster.runs.checkpoints import Checkpoint
 from muster.runs.folder import RunFolder, new_run_path
@@ -52,23 +53,6 @@ from muster.runs.storage import to_path
 from muster.runs.writers.background import BackgroundWriter
 
 log = logging.getLogger("muster")
-
-_live_models: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-class RunBuilder:
-    """Builds the two costly parts of a run. A sweep's subclass reuses them between trials."""
-
-    def load_experiment(self, config: RunConfig) -> Experiment:
-        return Experiment.load(config)
-
-    @gc_paused()
-    def build_state(self, experiment: Experiment, runtime: Runtime) -> TrainState:
-        if _live_models:  # Free an earlier run's models, so that two are never held at once.
-            gc.collect()
-        state = TrainState(experiment, runtime)
-        _live_models.update(task_model.model for task_model in state.models.tasks.values())
-        return state
 
 
 def train(
@@ -91,10 +75,15 @@ def train(
         force: Accepts a `run_dir` that holds other files.
 
     Returns:
-        The content of result.json, and `run_dir`.
+        The content of result.json, and `run_dir`. With `reuse`, an earlier run's, and `reused`.
     """
     launch_time, builder = time.monotonic(), builder or RunBuilder()
     image_cache.get_cache()  # Refuses a bad cache size now, and not when it is first used.
+    experiment = None
+    if config.reuse:
+        config, experiment, earlier = reuse.look_up(config, builder)
+        if earlier:
+            return earlier
     run_dir = config.run_dir
     folder = RunFolder(to_path(run_dir) if run_dir else new_run_path("runs", config.task.name))
     writable = folder if cluster.is_chief(config.strategy.name) else None  # Only the chief writes.
@@ -111,11 +100,11 @@ def train(
 
         # Built-in sources are read first, so that their mistakes show before TensorFlow loads. A
         # user's source may run ops, after which the devices could no longer be set up.
-        reads_first = all(tracing.is_built_in(c.data.entry.target) for c in config.tasks.values())
-        loaded = _load(builder, config, folder, writable, bool(recorded)) if reads_first else None
+        load = partial(_load, builder, config, folder, writable, bool(recorded), experiment)
+        loaded = load() if data_sources.are_built_in(config) else None
         stack.enter_context(chief.explain_lost_workers())
         runtime = stack.enter_context(Runtime.create(config).activate())
-        experiment, checkpoint = loaded or _load(builder, config, folder, writable, bool(recorded))
+        experiment, checkpoint = loaded or load()
         experiment = resume.resolve_auto(experiment, runtime.threads)
         experiment = chief.sync_experiment(experiment, runtime.devices)
         inherited: overlap.Records = {}
@@ -158,12 +147,17 @@ def train(
             experiment, state, progress, runner, user, background, files, checkpoint
         )
         results = ResultWriter(experiment, state, progress, checkpointer, meter, background, writer)
-        del checkpoint, loaded
+        del checkpoint, loaded, load
         problems = ProblemRecorder(experiment, folder, background) if writer else None
         built_in = [  # The last two record what the others have decided.
             Preemption(stop, runtime.devices),
             *([Profiler(folder.path / "tensorboard", profiled), writer] if writer else []),
             *([*map(DataWatcher, experiment.tasks.values()), problems] if problems else []),
+            *(
+                [ExampleWriter(experiment, state.evaluator, progress, folder, background)]
+                if writer
+                else []
+            ),
             meter,
             EarlyStopping(experiment, progress),
             *callbacks,
@@ -176,8 +170,7 @@ def train(
                     repair.set_aside_damaged(folder, progress.step, is_behind=is_behind)
                     repair.check_best(folder, progress.step, progress.best_step)
                 launch = {**origin, **runtime.describe()}
-                launch["data"] = resume.summarise_data(experiment)
-                launch["loaded_runs"] = state.models.loaded_runs
+                launch |= _describe_inputs(experiment, state, folder if recorded else None)
                 writer.start(experiment.config.to_dict(), launch, problems.data(), progress)
                 _record_splits(experiment, inherited, folder, resuming=bool(recorded))
             results.start()
@@ -202,10 +195,11 @@ def _load(
     folder: RunFolder,
     writable: RunFolder | None,
     resuming: bool,
+    read: Experiment | None,
 ) -> tuple[Experiment, Checkpoint | None]:
-    """Reads the data and the latest checkpoint, and refuses them if they do not match."""
+    """Reads the data, unless it is `read`, and the latest checkpoint. They must match."""
     with bad_examples.save_on_error(None if resuming else writable, config):
-        experiment = builder.load_experiment(config)
+        experiment = dataclasses.replace(read or builder.load_experiment(config), config=config)
     if resuming:
         recorded = folder.environment()["data"]
         resume.check_data(experiment, recorded, f"those that {folder.path} began with")
@@ -224,6 +218,8 @@ def _load(
             experiment.examples_per_step,
             experiment.sizes["train"],
         )
+    if experiment.is_fold and experiment.trainer.patience:
+        log.warning("trainer.patience stops by the fold's own score, which makes it optimistic.")
     return experiment, checkpoint
 
 
@@ -243,6 +239,21 @@ def _restore(
     if checkpoint:
         state.restore(checkpoint.weights, checkpoint.state)
     return checkpoint
+
+
+def _describe_inputs(
+    experiment: Experiment, state: TrainState, resumed: RunFolder | None
+) -> dict[str, Any]:
+    """Returns what environment.json records of the data and of the weights that the run uses."""
+    inputs: dict[str, Any] = {"data": resume.summarise_data(experiment)}
+    inputs["loaded_runs"] = state.models.loaded_runs
+    if resumed:
+        named = resumed.environment().get("parents", [])
+    else:
+        named = parents.describe_named(experiment.config)
+        inputs["parents"] = named + parents.describe_loaded(state.models.loaded_runs, named)
+        inputs["pretrained"] = state.models.pretrained
+    return inputs | {"reuse_key": reuse.compute_key(experiment, named)}
 
 
 def _record_splits(

@@ -13,11 +13,12 @@ from muster.contracts import ConfigError, DataError, Example, MusterError, tf
 from muster.contracts.serving import TOLERANCE, Signature
 from muster.engine.datasets import data_sources
 from muster.inference import export_folder
+from muster.inference.loading import InferenceConfig
 from muster.inference.predictor import Item, Predictor
 from muster.inference.tracing import TracedPredictor
 from muster.registry import entries, values
 from muster.registry.component import Component, flatten_settings
-from muster.runs import environment, plugin_code, storage
+from muster.runs import checkpoints, environment, plugin_code, storage
 from muster.runs.folder import FORMAT
 
 Call = Callable[..., Mapping[str, Any]]
@@ -27,11 +28,21 @@ _CHECKED_EXAMPLES = 16
 log = logging.getLogger("muster")
 
 
+def compute_key(inference: InferenceConfig, kind: Component, files: Sequence[str]) -> str:
+    """Hashes all that decides an export, so that `reuse=true` can keep an earlier one."""
+    root, which = inference.folder.checkpoints, inference.checkpoint
+    weights = checkpoints.load_best_or_last(root, which, with_state=False).weights
+    code = [environment.hash_source(), environment.versions(), plugin_code.hash_plugins()]
+    settings = [kind.to_dict(), inference.config.to_dict(), inference.task, files]
+    return storage.hash_json([checkpoints.hash_arrays(weights), settings, code])
+
+
 def export(
     predictor: Predictor,
     kind: Component,
     folder: Path,
     files: Sequence[str],
+    key: str,
     *,
     force: bool = False,
 ) -> dict[str, Any]:
@@ -42,6 +53,7 @@ def export(
         kind: The export format.
         folder: One that `export_folder.check` has accepted.
         files: The inputs to check the export on, in place of validation examples.
+        key: From `compute_key`.
         force: Whether to write over files that are not an earlier export's.
 
     Returns:
@@ -81,6 +93,7 @@ def export(
             "files": export_folder.list_files(draft),
             "code": plugin_code.hash_plugins(),
             "versions": environment.versions(),
+            "reuse_key": key,
         }
         storage.write_json(draft / export_folder.MARKER, record)
     return record

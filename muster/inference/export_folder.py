@@ -37,6 +37,14 @@ def check(folder: Path, kind: str, *, force: bool) -> None:
     check_output(folder, f"--output {folder}", is_own, force=force)
 
 
+def is_up_to_date(folder: Path, key: str) -> bool:
+    """Returns whether the folder holds all the files of an export with this `reuse_key`."""
+    with suppress(DataError, KeyError, TypeError):
+        record = storage.read_json(folder / MARKER)
+        return record["reuse_key"] == key and {*record["files"]} <= {*list_files(folder)}
+    return False
+
+
 def list_files(folder: Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 

@@ -5,15 +5,17 @@ from __future__ import annotations
 import base64
 import hashlib
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from muster.report import charts, reproduce, text
+from muster.report import charts, group_tables, importances, reproduce, text
 from muster.runs import storage
-from muster.runs.query import columns, compare
+from muster.runs.query import columns, compare, groups, rankings, references
+from muster.runs.query.lineage import Lineage
 from muster.runs.query.selection import Selection
 from muster.runs.query.summary import RunSummary, is_number, map_runs
 
@@ -23,9 +25,10 @@ _TEMPLATES = Path(__file__).with_name("templates")
 _MAX_RUNS_WITH_CURVES = 50
 _MAX_RUNS_SIDE_BY_SIDE = 8
 _MAX_RUNS_WITH_IMAGES = 3
+_MAX_GROUPS_WITH_CURVES = 12
 
 
-def render(selection: Selection, title: str) -> str:
+def render(selection: Selection, paths: Sequence[str]) -> str:
     """Returns the page. Its Content-Security-Policy allows one script and no requests."""
     script, style, template = (
         (_TEMPLATES / f"report.{suffix}").read_text("utf-8") for suffix in ("js", "css", "html")
@@ -36,23 +39,30 @@ def render(selection: Selection, title: str) -> str:
     def label(run: RunSummary) -> str:
         return "/".join(storage.absolute(run.path).split("/")[depth:])
 
-    rankings = compare.split_into_tables(matching)
+    ranked = compare.split_into_tables(matching)
+    titles = compare.title_rankings(matching)
+    lineage = Lineage([path for path in paths if not references.is_reference(path)])
     sections = [
-        _make_section(shown, rankings.get(name, []) if name else [], selection, label)
-        | {"ranking": name}
+        _make_section(shown, ranked.get(name, []) if name else [], selection, label)
+        | {"ranking": titles.get(name), "lineage": _trace_lineage(shown, lineage)}
         for name, shown in compare.split_into_tables(runs).items()
     ]
+    tables = groups.rank_groups(groups.group_runs(matching))
+    repeated = [table for table in tables if any(group.scored[1:] for group in table.groups)]
     jinja = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     jinja.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return jinja.from_string(template).render(
-        title=title,
+        title=", ".join(paths) or "All runs",
         status_counts=text.count_statuses(matching),
         shown=len(runs) if len(runs) < len(matching) else None,
         date=time.strftime("%Y-%m-%d %H:%M %Z"),
         sweeps=compare.list_sweeps(runs),
         sections=sections,
+        group_sections=[_make_group_section(table, selection, label) for table in repeated],
+        legend=group_tables.LEGEND,
+        importances=_list_importances(runs),
         with_curves=_MAX_RUNS_WITH_CURVES,
         label=label,
         command_line=reproduce.format_command,
@@ -113,18 +123,67 @@ def _make_section(
             for key in columns.setting_columns(stored)
             if key not in differing
         ],
-        "metrics": _side_by_side(compared, columns.metric_columns(compared, columns.BEST_PREFIX)),
+        "metrics": _side_by_side(
+            compared, columns.metric_columns(compared, columns.BEST_PREFIX, columns.TEST_PREFIX)
+        ),
         "images": [(run, *step_and_urls) for run, step_and_urls in images if step_and_urls],
         "commands": list(zip(runs, map_runs(reproduce.list_commands, runs), strict=True)),
         "charts": {"metric": runs[0].metric, "runs": series, "scatters": scatters},
     }
 
 
+def _make_group_section(
+    grouped: groups.GroupTable, selection: Selection, label: Callable[[RunSummary], str]
+) -> dict[str, Any]:
+    """Returns the template's values for one table of groups."""
+    keys, series = groups.differing_keys(grouped.groups), []
+    for index, group in enumerate(grouped.groups):
+        name = " ".join(f"{x}={text.format_cell(group.first, x)}" for x in keys[:3])
+        drawn = group.scored if index < _MAX_GROUPS_WITH_CURVES else []
+        curves = charts.merge_curves(map_runs(charts.read_curves, drawn)) if drawn else {}
+        series.append({"name": name or label(group.first), "status": "completed", "curves": curves})
+    return {
+        "table": group_tables.make_table(grouped, selection.requested_columns),
+        "ranks": [group.rank for group in grouped.groups],
+        "advice": group_tables.describe_lead(grouped),
+        "charts": {"metric": grouped.groups[0].first.metric, "runs": series, "scatters": []},
+    }
+
+
+def _trace_lineage(runs: Sequence[RunSummary], lineage: Lineage) -> list[tuple[Any, ...]]:
+    """Returns each distinct lineage as (depth, line) pairs, after the runs that have it."""
+    by_lineage = defaultdict(list)
+    for run in runs[:_MAX_RUNS_WITH_CURVES]:
+        if lines := tuple((x.depth, text.describe_ancestor(x)) for x in lineage.trace(run)):
+            by_lineage[lines].append(run)
+    return [(children, lines) for lines, children in by_lineage.items()]
+
+
+def _list_importances(runs: Sequence[RunSummary]) -> list[dict[str, Any]]:
+    """Leaves out a sweep whose trials are not comparable."""
+    found = []
+    for sweep in compare.list_sweeps(runs):
+        scored = [run for run in runs if run.sweep is sweep and run.status == "completed"]
+        if len({rankings.name_family(run) for run in scored}) == 1:
+            metrics = [metric for metric, _ in sweep.objectives] or [str(scored[0].metric)]
+            for objective, metric in enumerate(metrics):
+                shares, count = importances.estimate(sweep, objective)
+                found.append({"sweep": sweep, "metric": metric, "shares": shares, "configs": count})
+    return [each for each in found if each["shares"]]
+
+
 def _make_table(runs: list[RunSummary], selection: Selection) -> dict[str, Any]:
     """Returns the (text, sort key) cells that follow each run's rank, name and status."""
     tags = ["tags"] if any(run.tags for run in runs) else []
     objectives = charts.objective_scores(runs)
-    names = ["score", "best_step", "step", *selection.columns_for(runs), *tags]
+    names = [
+        "score",
+        *columns.list_test_scores(runs),
+        "best_step",
+        "step",
+        *selection.columns_for(runs),
+        *tags,
+    ]
     names = [name for name in dict.fromkeys(names) if name not in ("rank", "run", "status")]
     rows = []
     for index, run in enumerate(runs):

@@ -7,9 +7,10 @@ import io
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from muster.compat import remote
@@ -40,6 +41,20 @@ def read_curves(run: RunSummary) -> dict[str, list[tuple[int, float]]]:
         log.warning("Cannot read %s: %s.", error.filename, error.strerror)
         return {}
     return {f"{split}/{name}": curve.subsample() for (split, name), curve in curves.items()}
+
+
+def merge_curves(runs: Sequence[Mapping[str, Sequence[tuple[int, float]]]]) -> dict[str, Any]:
+    """Returns (step, mean, standard deviation) points over the steps that all the runs cover."""
+    merged = {}
+    for name in (name for name in runs[0] if all(name in curves for curves in runs)):
+        curves = [np.array(each[name]).T for each in runs]
+        first, last = max(x[0, 0] for x in curves), min(x[0, -1] for x in curves)
+        steps = np.unique([*(x for x in curves[0][0] if first <= x <= last), last])
+        values = np.array([np.interp(steps, *curve) for curve in curves])
+        spread = values.std(axis=0, ddof=1) if runs[1:] else np.zeros(len(steps))
+        points = zip(steps, values.mean(axis=0), spread, strict=True)
+        merged[name] = [(int(x), float(f"{y:.6g}"), float(f"{s:.3g}")) for x, y, s in points]
+    return merged
 
 
 class _Curve:

@@ -10,7 +10,15 @@ from typing import Any
 from muster.contracts.errors import truncate_list
 from muster.registry.values import format_value
 from muster.runs.query import columns, compare
+from muster.runs.query.lineage import Ancestor
 from muster.runs.query.summary import STATUSES, RunSummary
+
+_LOCATIONS = {
+    "moved": "moved here since",
+    "changed": "which it no longer has",
+    "missing": "not found: it was deleted, or is outside the folders searched",
+    "unverified": "known only by its path",
+}
 
 
 def format_metric(value: float | None) -> str:
@@ -57,8 +65,11 @@ def describe_best(runs: Sequence[RunSummary]) -> list[str]:
     lines = [f"Best: {best.path}, {best.metric} {score} at step {best.best_step}."]
     if len(ranked) > 1:
         gap = abs((best.score or 0) - (ranked[1].score or 0))
-        lead = f"{format_metric(gap)} better than" if gap else "Tied with"
+        direction = "higher" if best.goal == "max" else "lower"
+        lead = f"It scores {format_metric(gap)} {direction} than" if gap else "It ties with"
         lines.append(f"{lead} {ranked[1].path}, with {_describe_difference(best, ranked[1])}.")
+        command = shlex.join(["muster", "compare", ranked[1].path, best.path])
+        lines.append(f"To test whether they really differ: {command}")
     return lines
 
 
@@ -72,6 +83,19 @@ def list_errors(runs: Sequence[RunSummary]) -> list[tuple[RunSummary, str]]:
             path = shlex.quote(run.sweep.path if run.sweep else run.path)
             errors.append((run, f"Its process is gone. To continue: muster resume {path}"))
     return errors
+
+
+def describe_ancestor(ancestor: Ancestor) -> str:
+    """Returns a line of a lineage, without its indentation."""
+    details = [
+        ancestor.reference and f"named as {ancestor.reference}",
+        ancestor.step is not None and f"step {ancestor.step}",
+        ancestor.weights_sha256 and f"weights {ancestor.weights_sha256[:12]}",
+        ancestor.revision and f"revision {ancestor.revision}",
+        _LOCATIONS.get(str(ancestor.location)),
+    ]
+    known = ", ".join(detail for detail in details if isinstance(detail, str))
+    return f"{ancestor.key}: {ancestor.source}" + (f" ({known})" if known else "")
 
 
 def _describe_difference(best: RunSummary, second: RunSummary) -> str:

@@ -7,9 +7,12 @@ import hashlib
 import importlib.metadata
 import os
 import platform
+import re
 import socket
 import subprocess
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 # These flags undo any of the user's git settings that `git apply` could not read.
@@ -39,6 +42,16 @@ def versions() -> dict[str, str]:
     return installed
 
 
+@cache
+def hash_source() -> str:
+    """Returns a hash of Muster's own code, which changes more often than its version number."""
+    root, sha = Path(__file__).parents[1], hashlib.sha256()
+    for folder, _, names in sorted(os.walk(root, followlinks=True)):
+        for file in (Path(folder, name) for name in sorted(names) if name.endswith(".py")):
+            sha.update(os.fsencode(file.relative_to(root)) + file.read_bytes())
+    return sha.hexdigest()
+
+
 def read_uncommitted() -> bytes:
     """Returns the current folder's changes to tracked files, as a patch for `git apply`."""
     return _run_git(*_DIFF) or b""
@@ -55,10 +68,20 @@ def describe(patch: bytes) -> dict[str, Any]:
         "host": socket.gethostname(),
         "pid": os.getpid(),
         "platform": platform.platform(),
+        "cpu": _describe_cpu(),
         "working_folder": os.getcwd(),
         "versions": versions(),
+        "muster_sha256": hash_source(),
         "git": git,
     }
+
+
+def _describe_cpu() -> str:
+    """TensorFlow picks its kernels by the CPU's model, which can change the rounding."""
+    with suppress(OSError):
+        if model := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return model[1]
+    return platform.machine()
 
 
 def _run_git(*arguments: str) -> bytes | None:

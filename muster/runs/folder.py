@@ -22,6 +22,7 @@ from muster.runs.storage import AnyPath, to_path
 
 FORMAT = 1
 SWEEP_FILE = "sweep.json"
+PREDICTIONS_FILE = "predictions.jsonl"
 TAGS_FILE = "tags.json"  # A separate file, so that a run can be tagged while it trains.
 
 T = TypeVar("T")
@@ -134,6 +135,10 @@ class RunFolder:
         content = read_versioned_json(path := self.path / "environment.json")
         convert(content, _Environment, path)
         return content
+
+    def launch_id(self) -> str:
+        """Returns a hash of the first launch's record, which a move or a resume leaves the same."""
+        return storage.hash_json(self.environment() | {"resumes": []})[:16]
 
     def write_environment(self, environment: Mapping[str, Any]) -> None:
         write_versioned_json(self.path / "environment.json", environment)

@@ -22,7 +22,7 @@ from muster.compat import remote
 from muster.contracts import DataError
 from muster.contracts.errors import truncate_list
 from muster.registry import plugins
-from muster.runs import storage
+from muster.runs import storage, trust
 from muster.runs.folder import RunFolder
 from muster.runs.storage import AnyPath
 
@@ -94,6 +94,36 @@ def describe_copies(root: AnyPath, launch: Mapping[str, Any], wanted: Container[
     flags = shlex.join(word for path in paths.values() for word in ("--plugin", path))
     how = "download it, and name it as in" if remote.is_remote(root) else "add"
     return f"\n  To run the recorded code, {how}: {flags}" if flags else ""
+
+
+def restore(root: AnyPath, launch: Mapping[str, Any]) -> list[str]:
+    """Returns the plug-ins that run a launch's code as it was, if this user has signed that code.
+
+    One whose files are unchanged is named as before. Any other's copy is checked by its hashes,
+    and put where nothing else from the run's folder can be imported with it.
+    """
+    code = launch.get("code", {})
+    if not (trust.is_signed(launch) and code and launch.get("code_seal") == trust.sign_code(code)):
+        return []
+    restored = []
+    for plugin, hashes in code.items():
+        if os.path.isabs(plugin) and _read_verified(Path(plugin).parent, hashes):
+            restored.append(plugin)
+        elif files := _read_verified(_copy_folder(root, hashes), hashes):
+            folder = _copy_folder(trust.state_folder(), hashes)
+            for name, content in files.items():
+                storage.write_atomic(folder / name, content)
+            restored.append(str(folder / next(iter(files)).partition("/")[0]))
+        else:
+            raise DataError(f"The copy of {plugin} in {_copy_folder(root, hashes)} is damaged.")
+    return restored
+
+
+def _read_verified(folder: AnyPath, hashes: Mapping[str, str]) -> dict[str, bytes] | None:
+    with suppress(OSError):
+        files = {name: remote.read_bytes(folder / name) for name in hashes}
+        return files if _hash_files(files) == hashes else None
+    return None
 
 
 def _copy_folder(root: AnyPath, hashes: Mapping[str, str]) -> AnyPath:

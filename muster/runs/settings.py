@@ -7,6 +7,7 @@ hash of the YAML file, and is ignored once that file has been edited.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from hashlib import sha256
@@ -21,6 +22,9 @@ from muster.runs import storage
 from muster.runs.storage import AnyPath
 
 _SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+REPEAT_KEY = re.compile(r"seed|(tasks\.[^.]+\.)?data\.(holdout_seed|fold)")
+"""Runs that differ only in these keys are repeats of one config."""
 
 CACHE = ".config.json"  # A trainer's driver may write any file whose name has no leading dot.
 

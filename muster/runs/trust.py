@@ -12,6 +12,7 @@ import secrets
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from platformdirs.unix import Unix
@@ -22,6 +23,15 @@ def sign_launch(launch: Mapping[str, Any]) -> str | None:
     signed = [launch["plugins"]]
     if "overrides" in launch:  # Resuming a sweep composes its configs from these.
         signed += [launch.get(name) for name in ("overrides", "sources", "working_folder")]
+    return _sign(signed)
+
+
+def sign_code(hashes: Mapping[str, Any]) -> str | None:
+    """Signs the hashes of a launch's plug-ins, which makes their copies safe to run."""
+    return _sign([hashes])
+
+
+def _sign(signed: list[Any]) -> str | None:
     if not any(signed) or not (key := _load_or_create_key()):
         return None
     return hmac.new(key, json.dumps(signed, sort_keys=True).encode(), "sha256").hexdigest()
@@ -32,10 +42,14 @@ def is_signed(launch: Mapping[str, Any]) -> bool:
     return (expected := sign_launch(launch)) is not None and launch.get("seal") == expected
 
 
+def state_folder() -> Path:
+    # It is the XDG location on macOS too: moving the key would void every signature.
+    return Unix("muster").user_state_path
+
+
 def _load_or_create_key() -> bytes | None:
     try:
-        # The key is in the XDG location on macOS too: moving it would void every signature.
-        path = Unix("muster").user_state_path / "key"
+        path = state_folder() / "key"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             # The temporary file has mode 600. If two launches race, the first link wins.

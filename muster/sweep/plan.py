@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,12 +11,15 @@ from hydra.types import RunMode
 
 from muster.config import overrides
 from muster.config.compose import Composed, Composer
+from muster.config.run_config import RunConfig
 from muster.contracts import ConfigError
 from muster.contracts.errors import suggest
 from muster.contracts.limits import TRIALS
 from muster.contracts.search import GridSearch, Search
 from muster.engine import tracing
 from muster.engine.experiment import find_goal, list_scores
+from muster.registry.entries import RUN_GROUPS
+from muster.runs.settings import REPEAT_KEY
 from muster.sweep.space import Point, SweepSpace
 
 _MAX_CHECKED = 100
@@ -29,7 +33,7 @@ class SweepPlan:
 
     Attributes:
         first: The first trial's config. All trials share its `sweep` settings.
-        points: The trials of a grid. A sampled search has none in advance.
+        points: A grid's configs, without `space.repeats`. A sampled search has none in advance.
         objectives: (metric, goal) pairs. Outside a multi-objective search, several pairs mean
             that the trials have no metric in common.
         validated: The configs that have already been composed, by their overrides.
@@ -52,9 +56,10 @@ class SweepPlan:
         first = _compose(composer, space, space.corners()[0])
         search = first.sweep.search.build()
         space = space.zip_keys(search.paired)
+        space = _add_repeats(space, search, first.run)
         sampled = isinstance(search, Search)
-        if isinstance(search, Search) and search.trials > TRIALS.value:
-            raise ConfigError(f"search.trials={search.trials}: too many. {TRIALS.advice}")
+        if isinstance(search, Search):
+            _check_search(search, space)
         if sampled and not space.dimensions:
             raise ConfigError(
                 "There is nothing to search. Give a range, such as "
@@ -71,6 +76,10 @@ class SweepPlan:
         validated = {tuple(space.overrides_for(p)): _compose(composer, space, p) for p in checked}
         if any(x.sweep.to_dict() != first.sweep.to_dict() for x in validated.values()):
             raise ConfigError("The swept recipes differ in their search settings or sweep_dir.")
+        if any(
+            _count_open_folds(x.run) != _count_open_folds(first.run) for x in validated.values()
+        ):
+            raise ConfigError("data.folds must be the same in all trials of a sweep.")
         objectives = _find_objectives(search, validated.values())
         if first.has_launcher_plugin and search.workers > 1 and not sampled:
             raise ConfigError(
@@ -81,6 +90,41 @@ class SweepPlan:
 
     def compose(self, lines: Sequence[str]) -> Composed:
         return self.validated.get(tuple(lines)) or self.composer.compose(lines, sweeping=True)
+
+
+def _count_open_folds(config: RunConfig) -> int:
+    """Returns the number of folds that the sweep is to run, or 0 if the config names its own."""
+    data = config.data.settings
+    return int(data["folds"] or 0) if data["fold"] is None else 0
+
+
+def _add_repeats(space: SweepSpace, search: GridSearch, first: RunConfig) -> SweepSpace:
+    if search.seeds > 1:
+        if "seed" in space.swept:
+            raise ConfigError(f"search.seeds={search.seeds}: give `seed` one value, the first.")
+        if search.seeds > TRIALS.value:
+            raise ConfigError(f"search.seeds={search.seeds}: too many. {TRIALS.advice}")
+        space = space.repeat_over("seed", range(first.seed, first.seed + search.seeds))
+    if (folds := _count_open_folds(first)) > TRIALS.value:
+        raise ConfigError(f"data.folds={folds}: too many. {TRIALS.advice}")
+    return space.repeat_over("data.fold", range(folds)) if folds else space
+
+
+def _check_search(search: Search, space: SweepSpace) -> None:
+    runs = len(space.repeat({}))
+    if search.trials * runs > TRIALS.value:
+        raise ConfigError(f"search.trials={search.trials}: too many. {TRIALS.advice}")
+    if 1 < runs <= search.prune_after:
+        raise ConfigError(
+            f"search.prune_after={search.prune_after}: with several seeds or folds this counts a "
+            f"config's runs, and each has only {runs}."
+        )
+    if repeated := [key for key in space.swept if REPEAT_KEY.fullmatch(key)]:
+        log.warning(
+            "%s is searched like any other key, so a lucky value can win. To score the mean, use "
+            "search.seeds=N, or data.folds=N without data.fold.",
+            repeated[0],
+        )
 
 
 def _compose(composer: Composer, space: SweepSpace, point: Point) -> Composed:
@@ -94,11 +138,25 @@ def _compose(composer: Composer, space: SweepSpace, point: Point) -> Composed:
         if "whole number" in str(error) or "integer" in str(error):
             message += "\n  For whole numbers, write int(interval(a,b))."
         raise ConfigError(message) from None
+    _check_importable(composed.run)
     if composed.run.run_dir:
-        raise ConfigError("run_dir: each trial gets a folder inside the sweep's. Use sweep_dir.")
+        raise ConfigError(
+            "run_dir: each trial or fold gets a folder in the sweep's. Use sweep_dir."
+        )
     if composed.run.strategy.name == "multi_worker" and not composed.has_launcher_plugin:
         raise ConfigError("strategy=multi_worker: sweep over it with hydra/launcher=slurm.")
     return composed
+
+
+def _check_importable(config: RunConfig) -> None:
+    """Workers import the components from their files, which a notebook's have none of."""
+    for component in (getattr(config, group) for group in RUN_GROUPS):
+        module = sys.modules.get(component.entry.target.__module__)
+        if module and module.__name__ == "__main__" and not hasattr(module, "__file__"):
+            raise ConfigError(
+                f"{component} is not defined in a file, so the sweep's workers cannot import it. "
+                "Move it to a module, and import that."
+            )
 
 
 def _find_objectives(search: GridSearch, configs: Iterable[Composed]) -> list[tuple[str, str]]:

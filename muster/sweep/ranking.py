@@ -3,63 +3,88 @@
 from __future__ import annotations
 
 import json
-import re
+import operator
 import statistics
 from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from muster.sweep.state import ENDED, SweepState, TrialRecord
+from muster.sweep.trial import TrialRecord
 
-_SEED = re.compile(r"seed|(tasks\.[^.]+\.)?data\.holdout_seed")
+Goals = Mapping[str, str]
 
 
 @dataclass(frozen=True)
 class RankedConfig:
-    """The scores of one configuration, over the trials that differ only in their seeds.
+    """The scores of one config, over the trials that differ only in their seeds and folds.
 
     Attributes:
-        params: The swept values, without `seed` and `data.holdout_seed`.
-        rankings: What the trials were measured on. Only configurations with the same are compared.
+        params: The swept values, without those.
+        rankings: What the trials were measured on. Only configs with the same are compared.
         trials: The trials that have a score.
-        tried: The number of trials that have run, with or without a score.
+        planned: The number of its trials, with or without a score.
         means: The mean of each of `metrics`.
-        stdevs: Their sample standard deviations, or None for a single trial.
     """
 
     params: dict[str, Any]
     rankings: tuple[str, ...]
     metrics: list[str]
     trials: list[TrialRecord]
-    tried: int
+    planned: int
     means: list[float]
-    stdevs: list[float] | None
+
+    @classmethod
+    def of(cls, trials: Sequence[TrialRecord], goals: Goals) -> RankedConfig | None:
+        """Returns None if no trial has a score, or if the config was pruned."""
+        scored = [trial for trial in trials if trial.scores]
+        if not scored or any(x.status == "pruned" and x.step is None for x in trials):
+            return None
+        means = list(map(statistics.fmean, zip(*(x.scores or () for x in scored), strict=True)))
+        metrics = list(goals) if means[1:] else [str(scored[0].metric)]
+        rankings = tuple(sorted({trial.ranking for trial in scored if trial.ranking}))
+        return cls(scored[0].config_params, rankings, metrics, scored, len(trials), means)
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.trials) == self.planned
+
+    def list_scores(self, objective: int = 0) -> list[float]:
+        return [trial.scores[objective] for trial in self.trials if trial.scores]
+
+    def sign(self, scores: Sequence[float] | None, goals: Goals) -> list[float]:
+        """Returns scores of its metrics, negated where needed so that higher is better."""
+        pairs = zip(scores or (), self.metrics, strict=True)
+        return [score if goals.get(metric) == "max" else -score for score, metric in pairs]
 
 
-def rank_configs(state: SweepState) -> list[RankedConfig]:
-    """Returns the configurations best first. Those that are not comparable are ranked apart."""
+def rank_configs(trials: Iterable[TrialRecord], goals: Goals) -> list[RankedConfig]:
+    """Returns the configs best first. Those that are not comparable are ranked apart."""
     groups = defaultdict(list)
-    for trial in state.with_status(*ENDED):
-        params = {key: value for key, value in trial.params.items() if not _SEED.fullmatch(key)}
-        groups[json.dumps(params)].append(trial)
-    goals = {objective["metric"]: objective["goal"] for objective in state.objectives}
-    ranks = []
-    for key, tried in groups.items():
-        if scored := [trial for trial in tried if trial.scores]:
-            columns = list(zip(*(trial.scores or () for trial in scored), strict=True))
-            stdevs = list(map(statistics.stdev, columns)) if len(scored) > 1 else None
-            metrics = list(goals) if state.multi_objective else [str(scored[0].metric)]
-            means = list(map(statistics.fmean, columns))
-            rankings = tuple(sorted({trial.ranking for trial in scored if trial.ranking}))
-            ranks.append(
-                RankedConfig(json.loads(key), rankings, metrics, scored, len(tried), means, stdevs)
-            )
-
+    for trial in trials:
+        groups[json.dumps(trial.config_params)].append(trial)
+    ranks = list(filter(None, (RankedConfig.of(group, goals) for group in groups.values())))
     tables = list(dict.fromkeys((rank.metrics[0], rank.rankings) for rank in ranks))
     places = {table: place for place, table in enumerate(tables)}
+    return sorted(
+        ranks, key=lambda x: (places[x.metrics[0], x.rankings], -x.sign(x.means, goals)[0])
+    )
 
-    def order(rank: RankedConfig) -> tuple[int, float]:
-        sign = -1 if goals.get(rank.metrics[0]) == "max" else 1
-        return places[rank.metrics[0], rank.rankings], sign * rank.means[0]
 
-    return sorted(ranks, key=order)
+def list_contenders(trials: Iterable[TrialRecord], goals: Goals) -> list[RankedConfig]:
+    """Returns the configs whose trials all have scores, best first, if all are comparable."""
+    ranks = [rank for rank in rank_configs(trials, goals) if rank.is_complete]
+    return ranks if len({(rank.metrics[0], rank.rankings) for rank in ranks}) == 1 else []
+
+
+def find_pareto_front(configs: Iterable[RankedConfig], goals: Goals) -> list[TrialRecord]:
+    """Returns the trials of the configs that no other config dominates."""
+    fronts: dict[tuple[str, ...], list[list[float]]] = defaultdict(list)
+    trials = []
+    for config in sorted(configs, key=lambda x: x.sign(x.means, goals), reverse=True):
+        # Only a config that comes earlier in this order can dominate it.
+        point, front = config.sign(config.means, goals), fronts[config.rankings]
+        if not any(other != point and all(map(operator.ge, other, point)) for other in front):
+            front.append(point)
+            trials += config.trials
+    return sorted(trials, key=lambda trial: trial.number)

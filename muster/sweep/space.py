@@ -80,10 +80,15 @@ class Interval:
 
 @dataclass(frozen=True)
 class SweepSpace:
-    """The overrides that all trials share, and the dimensions in which they differ."""
+    """The overrides that all trials share, and the dimensions in which they differ.
+
+    Attributes:
+        repeats: The seeds and folds with which each point of `dimensions` is run.
+    """
 
     fixed: tuple[str, ...]
     dimensions: tuple[Choice | Interval, ...]
+    repeats: tuple[Choice, ...] = ()
 
     @classmethod
     def parse(cls, composer: Composer, lines: Sequence[str]) -> SweepSpace:
@@ -101,11 +106,19 @@ class SweepSpace:
 
     def describe(self) -> list[str]:
         """Returns the dimensions as text that is the same on every launch."""
-        return sorted(map(str, self.dimensions))
+        return sorted(map(str, (*self.dimensions, *self.repeats)))
+
+    def repeat_over(self, key: str, values: Iterable[int]) -> SweepSpace:
+        repeat = Choice((key,), tuple((value,) for value in values))
+        return SweepSpace(self.fixed, self.dimensions, (*self.repeats, repeat))
+
+    def repeat(self, point: Point) -> list[Point]:
+        """Returns the point with each combination of the seeds and folds."""
+        return list(_combine([[point], *(repeat.points() for repeat in self.repeats)]))
 
     def overrides_for(self, point: Mapping[str, Any]) -> list[str]:
         swept = [f"{key}={overrides.quote_value(value)}" for key, value in point.items()]
-        lines = (*self.fixed, *swept)
+        lines = [x for x in self.fixed if x.partition("=")[0].lstrip("+") not in point] + swept
         return [line for line in lines if self._applies(line.partition("=")[0].lstrip("+"), point)]
 
     def _applies(self, key: str, point: Mapping[str, Any]) -> bool:
@@ -143,9 +156,9 @@ class SweepSpace:
                     f"{dimension.key}: a grid cannot cover an interval. List the values, or add "
                     "search=tpe or search=random."
                 )
-        if self._size() > TRIALS.value:
+        if (size := self._size() * len(self.repeat({}))) > TRIALS.value:
             raise ConfigError(
-                f"The grid has {self._size():,} trials, and the limit is {TRIALS.value:,} "
+                f"The grid has {size:,} trials, and the limit is {TRIALS.value:,} "
                 f"({TRIALS.variable}). To try a part of it, add search=random or search=tpe."
             )
         points = ({k: v for k, v in x.items() if self._applies(k, x)} for x in self._product())

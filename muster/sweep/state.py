@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,39 +21,11 @@ from muster.runs.folder import (
     write_versioned_json,
 )
 from muster.runs.query.summary import read_run
-
-FINISHED = ("completed", "pruned", "diverged")
-ENDED = (*FINISHED, "stopped", "failed")  # A resumed sweep runs these two again.
+from muster.sweep import ranking
+from muster.sweep.trial import TrialRecord
 
 _ALWAYS_SAVED = 100  # trials
 _SHARE_FOR_SAVING = 0.02  # of the time
-
-
-@dataclass
-class TrialRecord:
-    """One run of a sweep.
-
-    Attributes:
-        params: The values of the swept keys.
-        metric: The metric whose best value is `score`.
-        scores: The value of each objective.
-        study_number: The trial's number in the Optuna study.
-        ranking: What its score was measured on. Only equal ones are comparable.
-    """
-
-    number: int
-    folder: str
-    overrides: list[str]
-    params: dict[str, Any]
-    status: str = "pending"
-    metric: str | None = None
-    score: float | None = None
-    scores: list[float] | None = None
-    step: int | None = None
-    steps: int | None = None
-    error: str | None = None
-    study_number: int | None = None
-    ranking: str | None = None
 
 
 class _Objective(msgspec.Struct):
@@ -96,7 +68,7 @@ class SweepState:
     def load(cls, path: Path) -> SweepState:
         content = read_versioned_json(file := path / SWEEP_FILE)
         trials = convert(content, _Stored, file).trials
-        others = ("trials", "status", "best", "pareto")
+        others = ("trials", "status", "best", "best_trials", "pareto")
         header = {key: value for key, value in content.items() if key not in others}
         if any(x.number != i or x.folder != f"{i:03d}" for i, x in enumerate(trials)):
             raise DataError(f"Cannot read {file}: its trials are not numbered in order.")
@@ -111,6 +83,8 @@ class SweepState:
         content |= {"trials": list(map(vars, self.trials)), "best": best and vars(best)}
         if self.multi_objective:
             content["pareto"] = [trial.number for trial in self.pareto_front()]
+        else:
+            content["best_trials"] = [trial.number for trial in self.list_best_trials()]
         write_versioned_json(self.path / SWEEP_FILE, content)
         self._next_save = start + (time.monotonic() - start) / _SHARE_FOR_SAVING
 
@@ -128,6 +102,10 @@ class SweepState:
     @property
     def objectives(self) -> list[Mapping[str, str]]:
         return list(self.header["objectives"])
+
+    @property
+    def goals(self) -> dict[str, str]:
+        return {objective["metric"]: objective["goal"] for objective in self.objectives}
 
     @property
     def multi_objective(self) -> bool:
@@ -150,17 +128,28 @@ class SweepState:
             return None
         return max(self._scored_trials(), key=self._signed_scores, default=None)
 
+    def winner(self) -> ranking.RankedConfig | None:
+        """Returns the config with the best mean: on fresh seeds, if finalists have had any."""
+        trials = [trial for trial in self.trials if trial.final] or self.trials
+        return next(iter(ranking.list_contenders(trials, self.goals)), None)
+
+    def list_best_trials(self) -> list[TrialRecord]:
+        """Returns the winner's trials, the best first."""
+        if not (winner := self.winner()):
+            return []
+        return sorted(winner.trials, key=lambda x: winner.sign(x.scores, self.goals), reverse=True)
+
+    def list_candidates(self) -> dict[int, list[TrialRecord]]:
+        """Returns the trials of each config that the search has sampled, by its study number."""
+        candidates = defaultdict(list)
+        for trial in self.trials:
+            if trial.study_number is not None:
+                candidates[trial.study_number].append(trial)
+        return candidates
+
     def pareto_front(self) -> list[TrialRecord]:
-        """Returns the Pareto front: the trials that no other trial dominates."""
-        fronts: dict[str | None, list[tuple[list[float], TrialRecord]]] = {}
-        for trial in sorted(self._scored_trials(), key=self._signed_scores, reverse=True):
-            # Only a trial that comes earlier in this order can dominate it.
-            point, front = self._signed_scores(trial), fronts.setdefault(trial.ranking, [])
-            if not any(
-                other != point and all(map(operator.ge, other, point)) for other, _ in front
-            ):
-                front.append((point, trial))
-        return sorted((t for front in fronts.values() for _, t in front), key=lambda t: t.number)
+        configs = (ranking.RankedConfig.of(x, self.goals) for x in self.list_candidates().values())
+        return ranking.find_pareto_front((x for x in configs if x and x.is_complete), self.goals)
 
     def refresh(self, trial: TrialRecord) -> dict[str, Any]:
         """Copies a trial's step and score from its folder, and returns its result, if any."""

@@ -5,10 +5,12 @@ from __future__ import annotations
 import logging
 import os
 import sqlite3
+import statistics
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, cast
 
@@ -25,8 +27,10 @@ from muster.registry import register
 from muster.registry.component import Component
 from muster.runs.redaction import redact_password
 from muster.runs.safety.damaged import set_aside
+from muster.sweep.ranking import RankedConfig
 from muster.sweep.space import Choice, Interval, Point, SweepSpace
-from muster.sweep.state import FINISHED, SweepState, TrialRecord
+from muster.sweep.state import SweepState
+from muster.sweep.trial import FINISHED, TrialRecord
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
@@ -63,8 +67,8 @@ class SweepStudy:
         if file.exists():
             try:
                 (study := cls(search, space, state)).synchronize()
-                for trial in state.trials:
-                    _get_trial(study._study, trial.study_number)
+                for number in state.list_candidates():
+                    _get_trial(study._study, number)
                 return study
             except Exception as error:  # Damage can surface as nearly any error in Optuna.
                 reason = str(error).partition("\n")[0].rstrip(".")
@@ -72,29 +76,29 @@ class SweepStudy:
         log.warning("Making %s anew from the trials. Their scores for pruning are lost.", file)
         study = cls(search, space, state)
         with _storage_errors(search):
-            for trial in state.trials:
-                trial.study_number = study._propose(_to_params(space, trial.params))[0].number
+            for trials in state.list_candidates().values():
+                _renumber(trials, study._propose(_to_params(space, trials[0].params))[0])
         study.synchronize()
         return study
 
     def synchronize(self) -> None:
         """Recovers from a crash: reports finished trials, and fails those that never started."""
-        known = {trial.study_number: trial for trial in self._state.trials}
+        known = self._state.list_candidates()
         with _storage_errors(self._search):
             for frozen in self._study.get_trials(states=[TrialState.RUNNING]):
                 if frozen.number not in known and self._is_ours(frozen):
                     self._study.tell(frozen.number, state=TrialState.FAIL)
-        for trial in self._state.with_status(*FINISHED):
-            self.tell(trial)
+        for number, trials in known.items():
+            self._tell(number, trials)
 
     def has_budget(self) -> bool:
         with _storage_errors(self._search):
             stored = self._study.get_trials(deepcopy=False)
         others = [t for t in stored if not self._is_ours(t) and not t.user_attrs.get("retry")]
-        return len(self._state.trials) + len(others) < self._search.trials
+        return len(self._state.list_candidates()) + len(others) < self._search.trials
 
     def ask(self) -> TrialRecord | None:
-        """Adds a trial with a new config to the sweep's state. Returns None if all are tried."""
+        """Adds the trials of a new config, and returns the first. None means all are tried."""
         if self._is_exhausted:
             return None
         with _storage_errors(self._search):
@@ -114,25 +118,57 @@ class SweepStudy:
                     self._is_exhausted = True
                     return None
                 proposal, point = self._propose(_to_params(self._space, untried))
-        trial = self._state.add(self._space.overrides_for(point), point)
-        trial.study_number = proposal.number
-        return trial
+        trials = [
+            self._state.add(self._space.overrides_for(x), x) for x in self._space.repeat(point)
+        ]
+        _renumber(trials, proposal)
+        return trials[0]
 
     def reopen(self, trial: TrialRecord) -> None:
         """Gives a retried trial a new entry in the study, since Optuna's failures are final."""
+        if trial.study_number is None:
+            return
         with _storage_errors(self._search):
             frozen = _get_trial(self._study, trial.study_number)
             if frozen.state.is_finished():
-                trial.study_number = self._propose(frozen.params, is_retry=True)[0].number
+                trials = self._state.list_candidates()[trial.study_number]
+                _renumber(trials, self._propose(frozen.params, is_retry=True)[0])
 
     def tell(self, trial: TrialRecord) -> None:
-        """Reports how a trial has ended. One that was stopped stays open, to be resumed."""
-        if trial.status == "stopped" or trial.study_number is None:
-            return
-        unscored = TrialState.PRUNED if trial.status == "pruned" else TrialState.FAIL
-        outcome = TrialState.COMPLETE if trial.scores else unscored
+        """Reports how a trial has ended, which may prune its config's other trials."""
+        if trial.study_number is not None:
+            self._tell(trial.study_number, self._state.list_candidates()[trial.study_number])
+
+    def _tell(self, number: int, trials: Sequence[TrialRecord]) -> None:
+        """A config whose trials are not all over, as when one was stopped, stays open."""
         with _storage_errors(self._search):
-            self._study.tell(trial.study_number, trial.scores, outcome, skip_if_finished=True)
+            if trials[1:] and self._is_hopeless(number, trials):
+                for trial in trials:
+                    trial.status = "pruned" if trial.status == "pending" else trial.status
+            statuses = {trial.status for trial in trials}
+            if statuses - {*FINISHED, "failed"}:
+                return
+            config = RankedConfig.of(trials, self._state.goals)
+            scores = config.means if config and config.is_complete else None
+            is_pruned = "pruned" in statuses and statuses <= {"pruned", "completed"}
+            unscored = TrialState.PRUNED if is_pruned else TrialState.FAIL
+            outcome = TrialState.COMPLETE if scores else unscored
+            self._study.tell(number, scores, outcome, skip_if_finished=True)
+
+    def _is_hopeless(self, number: int, trials: Sequence[TrialRecord]) -> bool:
+        """Shows the pruner a config's mean so far. All configs run their repeats in one order."""
+        if any(trial.status == "diverged" for trial in trials):
+            return True
+        if self._search.prune == "none" or _get_trial(self._study, number).state.is_finished():
+            return False
+        scores = [x.scores[0] for x in takewhile(lambda x: x.scores, trials) if x.scores]
+        proposal, first = _open_trial(self._study, number), max(self._search.prune_after, 1)
+        self._study.pruner = register.part("pruner", self._search.prune)(first, len(trials))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The earlier means have been reported already.
+            for count in range(1, len(scores) + 1):
+                proposal.report(statistics.fmean(scores[:count]), count)
+        return len(scores) >= first and proposal.should_prune()
 
     def _describe(self, point: Point) -> frozenset[str]:
         """Returns the overrides of a config's swept keys, without any that do not apply to it."""
@@ -187,8 +223,7 @@ class PruningCallback(LoopCallback):
         with _storage_errors(search):
             storage = _open_storage(search, folder)
             study = optuna.load_study(study_name=search.study or "sweep", storage=storage)
-            trial_id = _get_trial(study, number)._trial_id  # noqa: SLF001 (Optuna offers no other)
-            self._trial = optuna.Trial(study, trial_id)
+            self._trial = _open_trial(study, number)
 
     def before_training(self, run: CallbackRun, step: int) -> None:
         first_step = min(max(self._search.prune_after, run.config["trainer.eval_every"]), run.steps)
@@ -210,6 +245,16 @@ def _get_trial(study: optuna.Study, number: int | None) -> optuna.trial.FrozenTr
         if frozen.number == number:
             return frozen
     raise MusterError(f"The study has no trial {number}. Has its database been replaced?")
+
+
+def _open_trial(study: optuna.Study, number: int) -> optuna.Trial:
+    trial_id = _get_trial(study, number)._trial_id  # noqa: SLF001 (Optuna offers no other way)
+    return optuna.Trial(study, trial_id)
+
+
+def _renumber(trials: Sequence[TrialRecord], proposal: optuna.Trial) -> None:
+    for trial in trials:
+        trial.study_number = proposal.number
 
 
 def _suggest_all(proposal: optuna.Trial, space: SweepSpace) -> Point:

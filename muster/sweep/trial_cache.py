@@ -16,8 +16,9 @@ from muster.engine.distribute.runtime import Runtime
 from muster.engine.experiment import Experiment
 from muster.engine.loop.train_state import TrainState
 from muster.engine.resume import ChangedDataError
-from muster.engine.train import RunBuilder
+from muster.engine.run_builder import RunBuilder
 from muster.runs.folder import RunFolder
+from muster.runs.query.summary import RunSummary
 
 
 class TrialCache(RunBuilder):
@@ -34,6 +35,13 @@ class TrialCache(RunBuilder):
         self._state: TrainState | None = None
         self._state_key: str | None = None
         self._untrained: tuple[Arrays, Arrays] = ({}, {})
+        self._earlier: list[RunSummary] | None = None
+
+    def find_earlier_runs(self, paths: list[str]) -> list[RunSummary]:
+        """Searches only once, since all trials of a sweep look in the same places."""
+        if self._earlier is None:
+            self._earlier = super().find_earlier_runs(paths)
+        return self._earlier
 
     def load_experiment(self, config: RunConfig) -> Experiment:
         """Reuses each data set whose settings are the same."""

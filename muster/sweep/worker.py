@@ -6,6 +6,7 @@ Requests arrive on standard input and replies leave by a pipe, as one line of JS
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import gc
 import json
 import logging
@@ -22,9 +23,10 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
+from muster.config.named_runs import NamedRun
 from muster.config.run_config import RunConfig
 from muster.contracts import MusterError, keras, tf
-from muster.engine import train
+from muster.engine import reuse, train
 from muster.engine.callbacks.base import LoopCallback
 from muster.engine.resume import ChangedDataError
 from muster.registry import plugins
@@ -65,17 +67,24 @@ def _read_requests(requests: queue.SimpleQueue[str]) -> None:
 
 def run_trial(request: Mapping[str, Any], trial_cache: TrialCache) -> dict[str, Any]:
     collector, error = BufferingHandler(capacity=sys.maxsize), None
-    is_refused = False
+    is_refused = is_up_to_date = False
     collector.setLevel(logging.WARNING)
     logging.getLogger("muster").addHandler(collector)
     print(f"--- {request['config']['run_dir']}", flush=True)
     try:
         plugins.load(request["origin"]["plugins"])
         plugin_code.hash_plugins()  # It reads them now, before the user can edit them.
-        _load_tensorflow()
-        config = RunConfig.from_dict(request["config"])
-        trial_cache.same_data_as = request["same_data_as"]
-        train.train(config, request["origin"], _make_callbacks(request), trial_cache)
+        config = dataclasses.replace(
+            RunConfig.from_dict(request["config"]),
+            reuse=request.get("reuse", False),
+            named_runs={key: NamedRun(*run) for key, run in request["named_runs"].items()},
+        )
+        trial_cache.same_data_as = request.get("same_data_as")
+        if "check" in request:
+            is_up_to_date = reuse.is_up_to_date(request["check"], config, trial_cache)
+        else:
+            _load_tensorflow()
+            train.train(config, request["origin"], _make_callbacks(request), trial_cache)
     except MusterError as expected:
         error, is_refused = str(expected), isinstance(expected, ChangedDataError)
     except Exception as unexpected:
@@ -85,7 +94,8 @@ def run_trial(request: Mapping[str, Any], trial_cache: TrialCache) -> dict[str, 
     logging.getLogger("muster").removeHandler(collector)
     sys.stdout.flush()
     warnings = [record.getMessage() for record in collector.buffer]
-    return {"error": error, "warnings": warnings, "data_has_changed": is_refused}
+    reply = {"error": error, "warnings": warnings, "data_has_changed": is_refused}
+    return reply | {"is_up_to_date": is_up_to_date}
 
 
 @cache

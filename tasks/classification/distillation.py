@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 from muster import ConfigError, DataSpec, Facts, load, tf
-from muster.bounds import Check
+from muster.bounds import Check, NamesRun
 from muster.tasks.common.labels.losses import split_auxiliary
 
 
@@ -18,7 +18,7 @@ def _resolve_run(location: str) -> str:
     return str(path)
 
 
-RunPath = Annotated[str, Check(_resolve_run, external=True)]
+RunPath = Annotated[str, NamesRun(), Check(_resolve_run, external=True)]
 
 
 class Teacher:

@@ -7,13 +7,24 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from annotated_types import Ge
 
-from muster import ConfigError, DataSpec, Examples, Facts, HostMetric, keras, register, tf
+from muster import (
+    ConfigError,
+    DataSpec,
+    Examples,
+    Facts,
+    HostMetric,
+    keras,
+    per_example,
+    register,
+    tf,
+)
 from muster.bounds import Fraction, PositiveInt
+from muster.tasks.common.labels.metrics import CurveInputs
 
 Name = Annotated[str, register.choice("metric")]
 Names = Name | Sequence[Name]
@@ -98,6 +109,8 @@ class Precision(_OnWholeSplit):
         threshold: With several labels for an example, the probability above which one is predicted.
     """
 
+    _actual_share: ClassVar[float] = 1e-9  # of the denominator. The predicted ones are the rest.
+
     average: Literal["macro", "micro", "weighted"] = "macro"
     threshold: Fraction = 0.5
 
@@ -116,6 +129,20 @@ class Precision(_OnWholeSplit):
             return labels >= 0.5, probabilities > self.threshold
         return labels.argmax(axis=-1), probabilities.argmax(axis=-1)
 
+    def per_example_statistics(self) -> list[per_example.Statistic]:
+        if self.average == "weighted":
+            return []
+        actual, predicted = self._gather()
+        if not self._is_multi_label:
+            classes = np.arange(max(actual.max(), predicted.max()) + 1)
+            actual, predicted = actual[:, None] == classes, predicted[:, None] == classes
+        share = self._actual_share  # It is never 0 or 1, so every class that is seen counts.
+        above, below = actual & predicted, np.where(actual, share, 0) + predicted * (1 - share)
+        if self.average == "micro":
+            above, below = above.sum(axis=1)[:, None], below.sum(axis=1)[:, None]
+        metrics = {type(self).__name__.lower(): range(above.shape[1])}
+        return [per_example.Ratio.of_tables(metrics, above, below)]
+
     def _scores(self) -> list[float]:
         from sklearn.metrics import precision_recall_fscore_support  # Keras has only pooled ones.
 
@@ -129,6 +156,8 @@ class Precision(_OnWholeSplit):
 class Recall(Precision):
     """The share of actual positives that are found."""
 
+    _actual_share = 1 - 1e-9
+
     def result(self) -> float:
         return self._scores()[1]
 
@@ -136,6 +165,8 @@ class Recall(Precision):
 @register.metric(goal="max", takes_probabilities=True)
 class F1(Precision):
     """The F1 score: the harmonic mean of each class's precision and recall."""
+
+    _actual_share = 0.5
 
     def result(self) -> float:
         return self._scores()[2]
@@ -157,10 +188,16 @@ class Auc(HostMetric):
     def reset(self, spec: DataSpec, examples: Examples) -> None:
         self._is_multi_label = Facts.of(spec).labels == "multi"
         self._auc = keras.metrics.AUC(self.thresholds, self.curve.upper(), multi_label=True)
+        self._inputs = CurveInputs(self.curve, self.thresholds)
 
     def update(self, labels: np.ndarray, predictions: np.ndarray) -> None:
         top = np.arange(labels.shape[1]) == labels.argmax(axis=1)[:, None]
-        self._auc.update_state(labels >= 0.5 if self._is_multi_label else top, predictions)
+        positives = labels >= 0.5 if self._is_multi_label else top
+        self._auc.update_state(positives, predictions)
+        self._inputs.add(positives, predictions)
+
+    def per_example_statistics(self) -> list[per_example.Statistic]:
+        return [self._inputs.to_statistic("auc")]
 
     def result(self) -> float | None:
         # At the lowest threshold every example is predicted positive.
@@ -209,6 +246,15 @@ class RSquared(_OnWholeSplit):
         from sklearn.metrics import r2_score  # Keras's sums squares in float32, and loses digits.
 
         return float(r2_score(*self._gather()))
+
+    def per_example_statistics(self) -> list[per_example.Statistic]:
+        labels, predictions = self._gather()
+        metrics = {"r2": range(labels.shape[1])}
+        return [
+            per_example.RSquared(
+                examples=len(labels), metrics=metrics, labels=labels, predictions=predictions
+            )
+        ]
 
     def _reduce(self, labels: np.ndarray, outputs: np.ndarray, /) -> tuple[np.ndarray, np.ndarray]:
         return labels.reshape(len(labels), -1).astype(float), outputs.reshape(len(labels), -1)

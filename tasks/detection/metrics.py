@@ -9,7 +9,9 @@ import numpy as np
 
 from muster import DataSpec, Example, Examples, HostMetric
 from muster.data.structures.boxes import GroundTruth
-from muster.data.structures.masks import thing_classes
+from muster.data.structures.masks import area, thing_classes
+from muster.per_example import Statistic
+from muster.tasks.detection import matching
 
 _SIZES = ("small", "medium", "large")
 _AP_METRICS = ("AP", "AP50", "AP75", *(f"AP_{size}" for size in _SIZES))
@@ -56,6 +58,9 @@ class BoxAP(HostMetric):
     def result(self) -> dict[str, float | None]:
         return self._boxes.result()
 
+    def per_example_statistics(self) -> list[Statistic]:
+        return self._boxes.to_statistics()
+
 
 class CocoEvaluator:
     """Matches each image as it arrives, by box IoU (`bbox`) or mask IoU (`segm`)."""
@@ -69,6 +74,7 @@ class CocoEvaluator:
         categories = [{"id": label, "name": name} for label, name in enumerate(classes, 1)]
         self._stream = hotcoco.StreamingEval(categories, iou_type, params=params)
         self._result: dict[str, float | None] | None = None
+        self._images: list[matching.Image] = []
 
     def add_image(
         self,
@@ -97,6 +103,12 @@ class CocoEvaluator:
         ]
         image = {"id": index + 1, "height": size[0], "width": size[1]}
         self._stream.update([image], annotations, results)
+        self._images.append(_find_overlaps(annotations, key, shapes, detections))
+
+    def to_statistics(self, prefix: str = "") -> list[Statistic]:
+        if not (self._classes and self._images):
+            return []
+        return matching.to_statistics(self._images, self._classes, self._max_dets, prefix)
 
     def result(self) -> dict[str, float | None]:
         """Returns the metrics by name. No image can be added afterwards."""
@@ -117,6 +129,26 @@ class CocoEvaluator:
         slices |= {f"AP/{name}": overall[..., label] for label, name in enumerate(self._classes)}
         # -1 marks a class or a size without ground truth.
         return {name: mean_or_none(values[values >= 0]) for name, values in slices.items()}
+
+
+def _find_overlaps(
+    annotations: Sequence[Mapping[str, Any]], key: str, shapes: Any, detections: Detections
+) -> matching.Image:
+    import hotcoco
+
+    labels = np.asarray(detections["labels"], np.int64)
+    object_labels = np.array([x["category_id"] - 1 for x in annotations], np.int64)
+    crowd = [bool(x["iscrowd"]) for x in annotations]
+    ious = np.zeros((len(labels), len(crowd)))
+    if ious.size:
+        overlap = hotcoco.primitives.bbox_iou if key == "bbox" else hotcoco.primitives.mask_iou
+        ious = overlap(list(shapes), [x[key] for x in annotations], crowd)
+    areas = [x[2] * x[3] for x in shapes] if key == "bbox" else list(map(area, shapes))
+    return matching.Image(
+        *(labels, np.asarray(detections["scores"]), np.array(areas, float)),
+        *(object_labels, np.array([x["area"] for x in annotations]), np.array(crowd, bool)),
+        *matching.find_pairs(ious, labels, object_labels),
+    )
 
 
 def mean_or_none(values: np.ndarray) -> float | None:

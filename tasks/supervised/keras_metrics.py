@@ -38,6 +38,11 @@ class KerasMetrics(tf_keras.metrics.Metric):  # type: ignore[misc]
     def update_state(self, labels: Mapping[str, Any], predictions: Any) -> None:
         self._container.update_state(labels["labels"], predictions, labels.get("weights"))
 
+    def list_inner_metrics(self, labels: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
+        """Returns the name, the object and the labels of each, for the per-example results."""
+        metrics = self._container.metrics
+        return [(self._logged_name or x.name, x, labels["labels"]) for x in metrics]
+
     def result(self) -> dict[str, Any]:
         results: dict[str, Any] = {}
         for metric in self._container.metrics:

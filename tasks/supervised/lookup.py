@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from muster import ConfigError, DataSpec, Examples, Facts, HostMetric, keras, register, suggest, tf
+from muster.per_example import Statistic
 from muster.tasks.common import losses as losses  # It registers the built-in ones.
 from muster.tasks.common import metrics
 from muster.tasks.common.keras_internals import unreduced_loss
@@ -76,6 +77,9 @@ class Unweighted(HostMetric):
 
     def result(self) -> Any:
         return self.metric.result()
+
+    def per_example_statistics(self) -> Sequence[Statistic]:
+        return self.metric.per_example_statistics()
 
 
 @dataclass

@@ -138,7 +138,7 @@ def test_ranking_averages_over_seeds_and_never_picks_a_broken_trial():
         finish_trial(state.add([], {"size": size, "seed": seed}), score)
     for status in ("diverged", "failed", "pruned"):
         finish_trial(state.add([], {"size": 3, "seed": 9}), 0.0, status=status)
-    ranks = rank_configs(state)
+    ranks = rank_configs(state.trials, state.goals)
     assert [(rank.params["size"], rank.tried) for rank in ranks] == [(2, 2), (1, 2), (3, 4)]
     assert (ranks[1].means, ranks[1].stdevs) == ([0.5], [pytest.approx(0.32**0.5)])
     assert state.best().number == 0

@@ -6,7 +6,7 @@ from muster.cli import console
 from muster.cli.commands import resume
 from muster.cli.progress import ProgressDisplay
 from muster.engine.evaluate import evaluate
-from muster.runs.folder import RunFolder
+from muster.runs.query import references
 from muster.runs.storage import to_json
 
 
@@ -18,7 +18,7 @@ def command(argv: list[str]) -> int:
     parser.add_argument("--split", help="train, validation (the default) or test")
     parser.add_argument("--json", action="store_true", help="print only the result, as JSON")
     args = parser.read(argv)
-    folder = RunFolder.open(args.run)
+    folder = references.open_run(args.run)
     config = resume.compose_recorded(folder, args, ["strategy=auto"])
     with ProgressDisplay(quiet=args.json) as display:
         result = evaluate(folder, config, args.split, args.checkpoint, display)

@@ -40,17 +40,21 @@ def command(argv: list[str]) -> int:
     kind = Component.from_dict("export_format", {**settings, "name": args.format}, "format.")
     overrides = [line for line in args.overrides if not line.startswith("format.")]
     inference = loading.configure(
-        run, overrides, args.checkpoint, args.task, runtime_keys=(), fixed=fixed
+        run, overrides, args.checkpoint, args.task, runtime_keys=("reuse",), fixed=fixed
     )
     name = "-".join(filter(None, [args.task, args.format]))
     if "://" in (output := args.output or str(run.path / "export" / name)):
         raise ConfigError(f"{output} is not a local folder. Name one with --output.")
     folder = Path(output).expanduser()
     export_folder.check(folder, args.format, force=args.force)
+    key = export.compute_key(inference, kind, args.check)
+    if inference.config.reuse and export_folder.is_up_to_date(folder, key):
+        console.say(f"Reusing {folder}, which has the same weights, settings and code.")
+        return 0
     if (precision := run.config().get("precision", "float32")) != "float32":
         log.info("The run has precision=%s, and the export computes in float32.", precision)
 
-    record = export.export(Predictor(inference), kind, folder, args.check, force=args.force)
+    record = export.export(Predictor(inference), kind, folder, args.check, key, force=args.force)
     console.say(f"weights of step {record['step']} ({args.checkpoint})")
     for signature, check in record["signatures"].items():
         console.say(f"\n{signature}", "bold")

@@ -48,6 +48,8 @@ def command(argv: list[str]) -> int:
     if paths := [word for word in args.overrides if "=" not in word and os.path.exists(word)]:
         raise ConfigError(f"{paths[0]}: pass a path as `muster inspect task=TASK data.path=...`.")
     config = arguments.make_composer(args).compose(args.overrides).run
+    if config.reuse:
+        raise ConfigError("reuse: this is for training and for `muster export`.")
     summaries, refused = {}, 0
     for name in config.tasks:
         check_output(_sheet_path(args.sheet, name), "--sheet", is_own_png, force=args.force)

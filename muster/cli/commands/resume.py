@@ -14,12 +14,14 @@ from muster.config.compose import Composer
 from muster.config.run_config import RunConfig
 from muster.contracts import ConfigError, DataError
 from muster.runs.folder import SWEEP_FILE, RunFolder
+from muster.runs.query import references
 
 
 def command(argv: list[str]) -> int:
     args = make_parser(
         "resume", "Continues a run or a sweep. trainer.steps=N or search.trials=N extends it."
     ).read(argv)
+    args.run = references.resolve(args.run)
     if os.path.isfile(os.path.join(args.run, SWEEP_FILE)):
         from muster.cli.commands import sweep
 
@@ -37,7 +39,7 @@ def command(argv: list[str]) -> int:
 def make_parser(command: str, description: str) -> arguments.Parser:
     """Returns a parser with the arguments that `compose_recorded` reads."""
     parser = arguments.Parser(command, description)
-    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("run", metavar="RUN", help=arguments.RUN_HELP)
     parser.add_overrides()
     parser.add_plugins()
     parser.add_argument("--config-dir", "-cd", metavar="DIR", help="your presets")
@@ -59,6 +61,8 @@ def compose_recorded(
     keys = {line.partition("=")[0].lstrip("+") for line in args.overrides}
     if "run_dir" in keys:
         raise ConfigError("run_dir: a run stays in its folder. Move or copy the folder instead.")
+    if "reuse" in keys:
+        raise ConfigError("reuse: this is for training and for `muster export`.")
     groups = {key.partition(".")[0] for key in keys}
     lines = [line for line in defaults if line.partition("=")[0] not in groups] + args.overrides
     return Composer(args.config_dir, recorded=folder.config()).compose(lines).run

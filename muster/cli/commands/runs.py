@@ -6,11 +6,16 @@ import argparse
 import logging
 from collections.abc import Sequence
 
-from muster.cli import arguments, run_table
+from muster.cli import arguments, console, run_table
 from muster.contracts import ConfigError, DataError
 from muster.contracts.errors import truncate_list
+from muster.report.text import describe_ancestor
+from muster.runs.folder import RunFolder
+from muster.runs.query import references
+from muster.runs.query.lineage import Lineage
 from muster.runs.query.selection import Selection, select
-from muster.runs.query.summary import RunSummary, map_runs
+from muster.runs.query.summary import RunSummary, map_runs, read_run
+from muster.runs.storage import to_json
 
 log = logging.getLogger("muster")
 
@@ -18,12 +23,19 @@ log = logging.getLogger("muster")
 def command(argv: list[str]) -> int:
     parser = arguments.Parser("runs", "Lists runs, the best first, with the settings that differ.")
     add_selection_flags(parser)
+    group_help = "a row for each config, with the mean over its seeds and folds"
+    parser.add_argument("--group", action="store_true", help=group_help)
+    lineage_help = "show the runs and weights that RUN descends from; PATH is where to look"
+    parser.add_argument("--lineage", metavar="RUN", help=lineage_help)
     parser.add_argument("--format", choices=list(run_table.PRINTERS), default="table")
     parser.add_repeatable("--tag", "TAG", "add a tag to the listed runs")
     parser.add_repeatable("--untag", "TAG", "remove a tag")
     args = parser.read(argv)
+    if args.lineage is not None:
+        _print_lineage(parser, args)
+        return 0
     _check_tags(args)
-    selection = select_runs(args)
+    selection = select_runs(args, group=args.group)
     if args.tag or args.untag:
         if not selection.runs:
             raise ConfigError(f"{selection.empty_message} No tag has changed.")
@@ -48,8 +60,25 @@ def add_selection_flags(parser: arguments.Parser) -> None:
     parser.add_repeatable("--show", "COLUMNS", "extra columns: AP50,started or 'trainer.*'")
 
 
-def select_runs(args: argparse.Namespace) -> Selection:
-    return select(args.paths, args.where, args.show, args.sort, args.top, args.reverse)
+def select_runs(args: argparse.Namespace, *, group: bool = False) -> Selection:
+    paths = [path for word in args.paths for path in references.resolve_all(word)]
+    return select(paths, args.where, args.show, args.sort, args.top, args.reverse, group=group)
+
+
+def _print_lineage(parser: arguments.Parser, args: argparse.Namespace) -> None:
+    for name, value in vars(args).items():
+        is_used = name in ("lineage", "paths") or (name, value) == ("format", "json")
+        if not is_used and value != parser.get_default(name):
+            raise ConfigError(f"--{name}: --lineage takes only paths, and --format json.")
+    path = references.resolve(args.lineage)
+    RunFolder.open(path).environment()  # It names what is wrong with the folder.
+    ancestors = list(Lineage(args.paths).trace(read_run(path, ["result.json"])))
+    if args.format == "json":
+        print(to_json(list(map(vars, ancestors)), indent=1).decode(), end="")
+        return
+    console.say(path if ancestors else f"{path} was trained from scratch.", "bold")
+    for ancestor in ancestors:
+        console.say("  " * ancestor.depth + describe_ancestor(ancestor))
 
 
 def _check_tags(args: argparse.Namespace) -> None:

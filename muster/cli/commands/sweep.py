@@ -17,18 +17,25 @@ from muster.contracts import ConfigError
 from muster.report import reproduce
 from muster.runs import trust
 from muster.runs.folder import new_run_path
-from muster.sweep import run
+from muster.sweep import reuse, run
 from muster.sweep.plan import SweepPlan
 from muster.sweep.state import SweepState
 
 
 def start(composer: Composer, args: argparse.Namespace, argv: list[str]) -> int:
     """Starts a sweep, or resumes the one in `sweep_dir`."""
+    return _exit_status(*launch(composer, args, argv))
+
+
+def launch(composer: Composer, args: argparse.Namespace, argv: list[str]) -> tuple[SweepState, int]:
+    """Returns the sweep's final state, and the signal that has stopped it, or 0."""
     plan = SweepPlan.build(composer, args.overrides)
     sweep_dir, task = plan.first.sweep.sweep_dir, plan.first.run.task.name
     if sweep_dir and "://" in sweep_dir:
         raise ConfigError(f"sweep_dir={sweep_dir}: a sweep needs a local or mounted folder.")
     path = Path(sweep_dir) if sweep_dir else new_run_path("sweeps", task)
+    if plan.first.run.reuse:
+        path = reuse.find_same_sweep(plan, path if sweep_dir else None) or path
     sources = {name: getattr(args, name) for name in ("config_dir", "config_path", "config_name")}
     flags = reproduce.plugin_flags(args.plugin)
     for name, value in sources.items():
@@ -55,7 +62,7 @@ def resume(path: Path, args: argparse.Namespace) -> int:
     with contextlib.chdir(working_folder if os.path.isdir(working_folder) else "."):
         plan = SweepPlan.build(Composer(**sources), lines)
         origin = arguments.launch_record(header["command"], overrides=lines, sources=sources)
-        return _run(plan, path, origin)
+        return _exit_status(*_run(plan, path, origin))
 
 
 def _refuse_foreign_code(header: Mapping[str, Any], path: Path) -> None:
@@ -71,11 +78,17 @@ def _refuse_foreign_code(header: Mapping[str, Any], path: Path) -> None:
         )
 
 
-def _run(plan: SweepPlan, path: Path, origin: Mapping[str, Any], *, force: bool = False) -> int:
+def _run(
+    plan: SweepPlan, path: Path, origin: Mapping[str, Any], *, force: bool = False
+) -> tuple[SweepState, int]:
     with console.outliving_readers():
         with contextlib.closing(sweep_display.SweepDisplay()) as display:
             state, signal = run.run_sweep(plan, path, origin, display.show, force=force)
         sweep_display.print_summary(state)
+    return state, signal
+
+
+def _exit_status(state: SweepState, signal: int) -> int:
     if signal:
         return 128 + signal
     return 0 if state.status == "completed" else 1

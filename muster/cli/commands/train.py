@@ -7,7 +7,9 @@ import os
 import re
 import signal
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import filterfalse
+from pathlib import Path
 from typing import Any
 
 from hydra.types import RunMode
@@ -17,7 +19,7 @@ from muster.cli import arguments, console
 from muster.cli.commands.list import print_groups
 from muster.cli.main import COMMANDS, dispatch
 from muster.config import multitask, overrides, unused
-from muster.config.compose import Composer, translate_hydra_errors
+from muster.config.compose import Composer, SeveralFoldsError, translate_hydra_errors
 from muster.config.run_config import RunConfig
 from muster.contracts import ConfigError
 from muster.runs import environment
@@ -49,32 +51,49 @@ def command(argv: list[str]) -> int:
         parser.print_help()
         print()
         print_groups(composer)
-    elif args.multirun or (searches and not any(modes)):
+    elif any(modes[1:]):
+        _show_config(composer, args)
+    else:
+        if not (args.multirun or searches):
+            with suppress(SeveralFoldsError):
+                return exit_status(_train(composer, args, argv))
         from muster.cli.commands import sweep
 
         return sweep.start(composer, args, argv)
-    elif any(modes):
-        _show_config(composer, args)
-    else:
-        return exit_status(_train(composer, args, argv))
     return 0
 
 
 def from_python(argv: list[str]) -> dict[str, Any]:
     """Implements `muster.train`."""
-    if invalid := [argument for argument in argv if not isinstance(argument, str)]:
-        raise ConfigError(
-            f'muster.train takes strings such as "optimizer=adam", not {invalid[0]!r}.'
-        )
-    if argv and re.fullmatch(r"([\w.+]+=\S+ +)+[\w.+]+=\S+", argv[0]):
-        raise ConfigError(
-            'Give each override as its own argument: train("task=detection", "optimizer=adam").'
-        )
-    args = arguments.parse_run_arguments(argv, "muster.train", with_force=True)
+    args = _parse_python_arguments(argv, "train")
     result = _train(arguments.make_composer(args), args, argv)
     if "signal" in result:  # The checkpoint is written, so the signal now takes its usual course.
         signal.raise_signal(signal.Signals[result["signal"]])
     return result
+
+
+def sweep_from_python(argv: list[str]) -> Path:
+    """Implements `muster.run_sweep`, and returns the sweep's folder."""
+    from muster.cli.commands import sweep
+
+    args = _parse_python_arguments(argv, "run_sweep")
+    state, number = sweep.launch(arguments.make_composer(args), args, ["--multirun", *argv])
+    if number:
+        signal.raise_signal(number)
+    return state.path
+
+
+def _parse_python_arguments(argv: list[str], function: str) -> argparse.Namespace:
+    if invalid := [argument for argument in argv if not isinstance(argument, str)]:
+        raise ConfigError(
+            f'muster.{function} takes strings such as "optimizer=adam", not {invalid[0]!r}.'
+        )
+    if argv and re.fullmatch(r"([\w.+]+=\S+ +)+[\w.+]+=\S+", argv[0]):
+        raise ConfigError(
+            f'Give each override as its own argument: {function}("task=detection", '
+            '"optimizer=adam").'
+        )
+    return arguments.parse_run_arguments(argv, f"muster.{function}", with_force=True)
 
 
 def train(config: RunConfig, origin: Mapping[str, Any], *, force: bool = False) -> dict[str, Any]:

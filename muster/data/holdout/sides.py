@@ -17,7 +17,7 @@ def choose_held_out(
     from a side. Then the key of that class that is nearest to the other side crosses over.
     """
     distinct, units = np.unique(keys, return_inverse=True)
-    draws = _draw_uniform(distinct, seed)
+    draws = draw_uniform(distinct, seed)
     held = draws < fraction
     if pairs and len(pairs.rows):
         _cover_classes(held, draws, units[pairs.rows], pairs.classes.astype(np.int64))
@@ -44,7 +44,7 @@ def join_groups(groups: np.ndarray, contents: np.ndarray) -> np.ndarray:
     return np.asarray(group_keys[firsts[components[group_rows]]])
 
 
-def _draw_uniform(keys: np.ndarray, seed: int) -> np.ndarray:
+def draw_uniform(keys: np.ndarray, seed: int) -> np.ndarray:
     """Mixes each key with the seed, by SplitMix64's finalizer, into a number from 0 to 1."""
     x = keys ^ np.uint64(make_rng(seed, "holdout").bit_generator.random_raw())
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,23 +17,32 @@ from muster.contracts.seeds import make_rng
 from muster.data import indexing
 from muster.data.discovery.file_index import common_prefix_length
 from muster.data.holdout import groups, sides
+from muster.data.holdout.folds import assign_folds
 from muster.data.holdout.identity import ClassPairs, Identities, hash_all, identify
 from muster.data.splits import Mixture, Subset, divide, random_split
 from muster.data.tf_dataset import TFDataAdapter
 
 DEFAULT_FRACTION = 0.2
+HOLDOUT_KEYS = ("holdout", "holdout_seed", "holdout_method", "group", "folds", "fold")
 
 log = logging.getLogger("muster")
 
 
 @dataclass(frozen=True)
 class Holdout:
-    """The settings `data.holdout`, `data.holdout_seed`, `data.holdout_method` and `data.group`."""
+    """The `data` settings that choose the validation examples."""
 
     fraction: float | None = None
     seed: int = 0
     method: str = "auto"
     group: str | None = None
+    folds: int | None = None
+    fold: int | None = None
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Holdout:
+        """Reads a `data` section, which lacks the keys that are newer than its run."""
+        return cls(*(settings.get(key) for key in HOLDOUT_KEYS))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,9 +59,11 @@ class Splitter:
     classes: int = 0
     roots: Sequence[Path] = ()
     _known: dict[int, tuple[Examples, Identities]] = field(default_factory=dict)
+    _held_keys: dict[Holdout, np.ndarray] = field(default_factory=dict)
 
     def holds_out(self, holdout: Holdout) -> bool:
-        return holdout.fraction is not None or not {"validation", "test"} & self.splits.keys()
+        is_asked = bool(holdout.fraction or holdout.folds)
+        return is_asked or not {"validation", "test"} & self.splits.keys()
 
     def split(self, holdout: Holdout) -> dict[str, Examples]:
         """Returns the splits with a `validation` split, which is held out of `train` if needed."""
@@ -75,7 +87,12 @@ class Splitter:
         fraction = holdout.fraction or DEFAULT_FRACTION
         if holdout.method != "shuffle":
             keys, pairs = self._find_keys(train, holdout.group), self._find_strata(train)
-            kept, held = divide(train, sides.choose_held_out(keys, pairs, fraction, holdout.seed))
+            if holdout.folds:
+                is_held = assign_folds(keys, pairs, holdout.folds, holdout.seed) == holdout.fold
+            else:
+                is_held = sides.choose_held_out(keys, pairs, fraction, holdout.seed)
+            self._held_keys[holdout] = keys[is_held]
+            kept, held = divide(train, is_held)
         elif holdout.group:
             raise ConfigError(f"data.group={holdout.group}: this needs data.holdout_method=hash.")
         else:
@@ -90,7 +107,8 @@ class Splitter:
             )
         if self.holds_out(holdout):
             counts = len(splits["validation"]), len(self.splits["train"])
-            log.info("Holding out %d of %d training examples for validation.", *counts)
+            purpose = f"as fold {holdout.fold}" if holdout.folds else "for validation"
+            log.info("Holding out %d of %d training examples %s.", *counts, purpose)
         elif "validation" not in self.splits:
             log.warning(
                 "The data has no validation split, so its test split serves as one. A best score "
@@ -101,11 +119,16 @@ class Splitter:
         """Returns the settings that the data's layout has decided."""
         if not self.holds_out(holdout):
             return {}
-        guesses: dict[str, object] = {} if holdout.fraction else {"data.holdout": DEFAULT_FRACTION}
+        is_asked = holdout.fraction or holdout.folds
+        guesses: dict[str, object] = {} if is_asked else {"data.holdout": DEFAULT_FRACTION}
         paths = () if holdout.method == "shuffle" else self.identify(self.splits["train"]).paths
         if not holdout.group and groups.has_roboflow_names(paths or ()):
             guesses["data.group"] = groups.ROBOFLOW
         return guesses
+
+    def find_held_groups(self, holdout: Holdout) -> np.ndarray | None:
+        """After `split`, returns a key for each held-out example. Related ones share theirs."""
+        return self._held_keys.get(holdout)
 
     def identify(self, examples: Examples, *, may_read: bool = False) -> Identities:
         """Returns the identities of one of the source's splits, or of a part of one."""

@@ -16,7 +16,7 @@ from muster.data.io.images import to_png
 from muster.engine.callbacks.base import LoopCallback, LoopSummary
 from muster.engine.loop.loop_state import LoopState
 from muster.registry.values import format_value
-from muster.runs import environment, plugin_code, settings
+from muster.runs import environment, plugin_code, settings, trust
 from muster.runs.folder import RunFolder
 from muster.runs.safety import repair
 from muster.runs.writers.background import BackgroundWriter
@@ -68,6 +68,7 @@ class MetricWriter(LoopCallback):
         folder.write_config(config)
         patch = environment.read_uncommitted()
         launch |= environment.describe(patch) | {"code": plugin_code.hash_plugins()}
+        launch["code_seal"] = trust.sign_code(launch["code"])
         resumes = [*first["resumes"], {**launch, "from_step": progress.step}] if first else []
         folder.write_environment({**(first or launch), "resumes": resumes})
         folder.write_data(data)

@@ -14,9 +14,9 @@ from muster.config.run_config import RunConfig, TaskConfig, TaskName
 from muster.contracts import ConfigError, Data, DataError, DataSpec, Examples
 from muster.contracts.hooks import ImpliesLabelType
 from muster.data import dataset, indexing, read_options
-from muster.data.holdout.splitter import Holdout, Splitter
+from muster.data.holdout.splitter import HOLDOUT_KEYS, Holdout, Splitter
 from muster.data.read_options import ReadOptions
-from muster.registry.shared import DataSettings
+from muster.engine import tracing
 from muster.registry.values import format_value
 from muster.runs.folder import RecordedData, RunFolder
 from muster.runs.storage import to_path
@@ -75,13 +75,9 @@ def standardise(
 def hold_out(config: TaskConfig, splitter: Splitter) -> dict[str, Examples]:
     """Returns the splits with the validation split that the settings ask for."""
     with read_options.applying(make_options(config, None)):  # A group's table may need them.
-        splits = splitter.split(holdout := to_holdout(config.data_settings))
+        splits = splitter.split(holdout := Holdout.from_settings(config.data.settings))
     splitter.explain(holdout, splits)
     return splits
-
-
-def to_holdout(settings: DataSettings) -> Holdout:
-    return Holdout(settings.holdout, settings.holdout_seed, settings.holdout_method, settings.group)
 
 
 def make_options(config: TaskConfig, known: DataSpec | None) -> ReadOptions:
@@ -100,7 +96,14 @@ def make_options(config: TaskConfig, known: DataSpec | None) -> ReadOptions:
 
 def source_key(config: TaskConfig) -> str:
     """Returns a text that is the same for tasks that read the same data."""
-    return json.dumps([config.data.to_dict(), make_options(config, None).implied_label_type])
+    unread = {*HOLDOUT_KEYS} - {"group"}  # An array of groups is no feature.
+    settings = {key: value for key, value in config.data.to_dict().items() if key not in unread}
+    return json.dumps([settings, make_options(config, None).implied_label_type])
+
+
+def are_built_in(config: RunConfig) -> bool:
+    """Returns whether the data can be read before the devices are set up, as it runs no op."""
+    return all(tracing.is_built_in(task.data.entry.target) for task in config.tasks.values())
 
 
 def is_lazy(source: Any) -> bool:

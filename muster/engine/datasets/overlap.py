@@ -59,10 +59,7 @@ def read_trained(run: RunFolder, bundles: Mapping[str | None, TaskBundle]) -> Re
         config, by_fingerprint = run.config(), {b.data.fingerprint: b for b in bundles.values()}
         for name, section in (config.get("tasks") or {None: config}).items():
             splitter, data = by_fingerprint[run.data(name).fingerprint].splitter, section["data"]
-            holdout = Holdout(
-                data["holdout"], data["holdout_seed"], data["holdout_method"], data.get("group")
-            )
-            train = splitter.split(holdout)["train"]
+            train = splitter.split(Holdout.from_settings(data))["train"]
             splitter.identify(train, may_read=train is not splitter.splits["train"])
             if record := _describe(splitter, train):
                 records[f"{name}/train" if name else "train"] = record

@@ -8,17 +8,20 @@ from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from muster.config.run_config import TaskName
 from muster.contracts import Task, tf
+from muster.contracts.per_example import Ratio, Statistic
 from muster.contracts.seeds import make_rng, seed_scope
 from muster.data.loader import EvalBatches
 from muster.data.tf_dataset import TFDataFunction
 from muster.engine import tracing
 from muster.engine.distribute.runtime import Runtime
 from muster.engine.evaluation.metrics import DivergedError, Evaluation, MetricSet, MetricValues
+from muster.engine.evaluation.predictions import describe_batch
 from muster.engine.experiment import Experiment
 from muster.engine.fed.evaluator import FedTaskEvaluator
 from muster.engine.loop import inputs, tf_data_feed
@@ -68,6 +71,18 @@ class Evaluator:
                         merged.metrics[f"unseen/{name}"] = value
         return merged
 
+    def per_example_statistics(self, task: TaskName) -> list[Statistic]:
+        """Returns those of a task's last evaluation of the evaluator's split."""
+        return self._find(task).per_example_statistics(self._split)
+
+    def predictions(self, task: TaskName) -> list[dict[str, Any]]:
+        """Returns a fold's last predictions, in the order of the split."""
+        return self._find(task).predictions
+
+    def _find(self, task: TaskName) -> _TaskEvaluator:
+        index = [bundle.name for bundle in self._bundles].index(task)
+        return cast(_TaskEvaluator, self._tasks[index])
+
 
 class _EvalOutput(NamedTuple):
     """The results of a batch, each with a row per example. `counts` is from `Task.counts`."""
@@ -96,6 +111,9 @@ class _TaskEvaluator:
         self._pictured_split = split if trainer.pictures else None
         self._pictures = 0 if type(self._task).picture is Task.picture else trainer.pictures
         self._metrics = {split: MetricSet(self._task.metrics(training=False), self._bundle, split)}
+        self._losses: dict[str, _LossSums] = {}
+        self._described_split = split if experiment.is_fold else None
+        self.predictions: list[dict[str, Any]] = []
         self._postprocesses = bool(self._metrics[split] or self._pictures)
         self._step = tracing.to_graph(self._distributed_step, runtime)
 
@@ -109,7 +127,9 @@ class _TaskEvaluator:
         metrics.reset()
         total = -(-len(bundle.splits[split]) // self._batch_size)
         count = min(total, max_batches or bundle.config.eval_batches or total)
-        losses = _LossSums()
+        losses = self._losses[split] = _LossSums()
+        if describes := split == self._described_split:
+            self.predictions = []
         pictures: dict[str, np.ndarray] = {}
         with closing(self._run_batches(split, count, after_batch)) as outputs:
             for output in outputs:
@@ -121,11 +141,20 @@ class _TaskEvaluator:
                 metrics.update(output.metric_inputs)
                 if split == self._pictured_split:
                     pictures |= self._draw(split, output)
+                if describes:
+                    examples = [bundle.splits[split][index] for index in output.index.tolist()]
+                    self.predictions += describe_batch(
+                        self._task, bundle, examples, output.metric_inputs
+                    )
         if split == self._pictured_split:
             pictures |= metrics.pictures()
         means = {bundle.prefix + k: v for k, v in losses.means(self._task.loss_weights()).items()}
         files = {bundle.prefix.replace("/", "-") + name: x for name, x in pictures.items()}
         return Evaluation(metrics.result() | means, files)
+
+    def per_example_statistics(self, split: str) -> list[Statistic]:
+        losses = self._losses[split].to_statistics(self._task.loss_weights())
+        return [*self._metrics[split].per_example_statistics(), *losses]
 
     def _run_batches(
         self, split: str, count: int, after_batch: Callable[[int, int], None]
@@ -197,12 +226,14 @@ class _LossSums:
         self.sums: dict[str, float] = defaultdict(float)
         self._divisors: dict[str, float] = defaultdict(float)
         self._offsets: dict[str, float] = {}
+        self._rows: dict[str, list[np.ndarray]] = defaultdict(list)  # [example, (loss, count)]
 
     def add(self, output: _EvalOutput) -> None:
         for name, values in output.losses.items():
             self.sums[name] += float(values.sum(dtype=np.float64))
             counts = output.counts.get(name, np.ones(len(values)))
             self._divisors[name] += float(counts.sum(dtype=np.float64))
+            self._rows[name].append(np.column_stack([values, counts]).astype(np.float32))
         self._offsets = {name: float(rows[0]) for name, rows in output.count_offsets.items()}
 
     def means(self, weights: Mapping[str, float]) -> MetricValues:
@@ -210,3 +241,17 @@ class _LossSums:
         means = {name: self.sums[name] / n if n else 0.0 for name, n in divisors.items()}
         total = sum(weights.get(name, 1.0) * mean for name, mean in means.items())
         return {"loss": float(total), **{f"loss/{name}": mean for name, mean in means.items()}}
+
+    def to_statistics(self, weights: Mapping[str, float]) -> list[Statistic]:
+        if not (names := list(self._rows)):
+            return []
+        values, counts = np.stack([np.concatenate(self._rows[x]) for x in names]).T
+        counts = counts + np.array([self._offsets.get(x, 0) for x in names], np.float32) / len(
+            counts
+        )
+        # A metric is the mean of its cells, and the total loss their weighted sum.
+        factors = np.array([weights.get(name, 1) for name in names], np.float32) * len(names)
+        return [
+            Ratio.of_tables({"loss": range(len(names))}, values * factors, counts),
+            Ratio.of_tables({f"loss/{x}": [i] for i, x in enumerate(names)}, values, counts),
+        ]

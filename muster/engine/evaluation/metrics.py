@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from muster.compat.keras_internals import per_example_values
 from muster.compat.tf_function import tf_function
 from muster.contracts import (
     ConfigError,
@@ -19,6 +21,7 @@ from muster.contracts import (
     keras,
     tf,
 )
+from muster.contracts.per_example import Ratio, Statistic
 from muster.engine.model import variables
 from muster.engine.model.build import describe_wrong_type
 from muster.engine.task_bundle import TaskBundle
@@ -55,7 +58,7 @@ class MetricSet:
         self._keras: dict[str, _KerasMetric] = {}
         for name, metric in metrics.items():
             if isinstance(metric, keras.metrics.Metric):
-                metric = self._keras[name] = _KerasMetric(metric)
+                metric = self._keras[name] = _KerasMetric(metric, name)
             if not isinstance(metric, HostMetric):
                 raise ConfigError(f"The metric {name!r} is {describe_wrong_type(metric, 'metric')}")
             self._metrics[name] = metric
@@ -86,7 +89,7 @@ class MetricSet:
         with tf.init_scope():
             self._restore_created()
         for metric in self._keras.values():
-            metric.update(*metric_inputs)
+            metric.function(*metric_inputs)
         return metric_inputs if self._host else ()
 
     def update_on_host(self, metric_inputs: Any) -> None:
@@ -109,6 +112,10 @@ class MetricSet:
     def pictures(self) -> dict[str, np.ndarray]:
         return {k: v for metric in self._metrics.values() for k, v in metric.pictures().items()}
 
+    def per_example_statistics(self) -> list[Statistic]:
+        """The names of their metrics have no prefix."""
+        return [x for metric in self._metrics.values() for x in metric.per_example_statistics()]
+
     def state(self) -> variables.NamedVariables:
         """Returns the variables of the Keras metrics, so that a resume continues their interval."""
         return {
@@ -130,15 +137,30 @@ class MetricSet:
 
 
 class _KerasMetric(HostMetric):
-    def __init__(self, metric: keras.metrics.Metric) -> None:
-        self.metric = metric
+    def __init__(self, metric: keras.metrics.Metric, name: str) -> None:
+        self.metric, self._name = metric, name
         self.function = tf_function(lambda *pair: (metric.update_state(*pair), None)[1])
+        self._update_and_keep = tf_function(self._trace_update)
 
     def reset(self, spec: DataSpec, examples: Examples) -> None:
         self.metric.reset_state()
+        self._values: dict[str, list[np.ndarray]] = defaultdict(list)
 
     def update(self, labels: Any, predictions: Any) -> None:
-        self.function(labels, predictions)
+        for name, values in self._update_and_keep(labels, predictions).items():
+            self._values[name].append(values.numpy())
+
+    def _trace_update(self, labels: Any, predictions: Any) -> dict[str, tf.Tensor]:
+        """Returns the per-example values, as far as there are any."""
+        self.metric.update_state(labels, predictions)
+        inner = [(self._name, self.metric, labels)]
+        if hasattr(self.metric, "list_inner_metrics"):
+            inner = self.metric.list_inner_metrics(labels)
+        values = {name: per_example_values(x, own, predictions) for name, x, own in inner}
+        return {name: x for name, x in values.items() if x is not None}
+
+    def per_example_statistics(self) -> list[Statistic]:
+        return [Ratio.of_values(name, np.concatenate(x)) for name, x in self._values.items()]
 
     def result(self) -> Any:
         return tf.nest.map_structure(np.asarray, self.metric.result())

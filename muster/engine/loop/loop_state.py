@@ -134,7 +134,8 @@ class LoopState:
         self.evaluations_without_gain += 1
         if score is None:
             return
-        if self.best_value is None or sign * (score - self.best_value) > 0:
+        # Choosing a fold's checkpoint by its own examples would make its score optimistic.
+        if experiment.is_fold or self.best_value is None or sign * (score - self.best_value) > 0:
             self.best_step, self.best_value = self.step, score
         min_delta = experiment.trainer.min_delta
         if self.score_to_beat is None or sign * (score - self.score_to_beat) > min_delta:

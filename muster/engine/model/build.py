@@ -61,6 +61,7 @@ class ModelSet:
         batch_stats: The variables that the forward pass updates, such as batch norm's statistics.
         batch_norms: The batch-norm layers that are not frozen.
         loaded_runs: The digest of each other run's weights that a component has loaded.
+        pretrained: The origins of the pretrained weights that were loaded.
 
     Args:
         experiment: The tasks and their data.
@@ -92,6 +93,7 @@ class ModelSet:
             self.tasks = {n: _build(b, sharing, training) for n, b in experiment.tasks.items()}
         sharing.check({name: set(model.run_names.values()) for name, model in self.tasks.items()})
         self.first = next(iter(self.tasks.values()))
+        self.pretrained: list[dict[str, str]] = []
         self.weights: NamedVariables = {}
         for task_model in self.tasks.values():
             for name, variable in task_model.weights.items():

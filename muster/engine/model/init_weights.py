@@ -9,7 +9,7 @@ import numpy as np
 
 from muster.contracts import ConfigError, DataError
 from muster.contracts.errors import truncate_list
-from muster.contracts.hooks import HasPretrainedWeights
+from muster.contracts.hooks import HasPretrainedOrigin, HasPretrainedWeights
 from muster.engine.experiment import Experiment
 from muster.engine.loop.train_state import TrainState
 from muster.engine.model import class_outputs, variables
@@ -25,11 +25,14 @@ def load_initial_weights(experiment: Experiment, state: TrainState) -> None:
     """Loads pretrained weights, then a warm start over them. A resumed run needs neither."""
     trainer, models = experiment.trainer, state.models
     values = _read_warm_start(experiment, state) if trainer.warm_start else {}
+    models.pretrained = []
     for task_model in models.tasks.values():
         model = task_model.model
         has_weights = isinstance(model, HasPretrainedWeights) and model.pretrained_weights
         if has_weights and not _replaces_pretrained(task_model, values):
             load_matching(task_model.weights, model.pretrained_weights(), "the pretrained weights")
+            if isinstance(model, HasPretrainedOrigin):
+                models.pretrained.append(dict(model.pretrained_origin()))
     if trainer.warm_start:
         load_matching(models.weights, values, f"trainer.warm_start={trainer.warm_start}")
     state.updater.averages.restart()

@@ -81,11 +81,18 @@ function drawCurves(figure, name, runs, logarithmic) {
     .filter(([, points]) => points.length);
   if (!lines.length) return add(figure, "p", { class: "note" }, "Nothing to draw for the ticked runs.");
   const all = lines.flatMap(([, points]) => points);
-  const y = (logarithmic ? logAxis : linearAxis)(all.map(([, value]) => value));
+  // A group's points have a third number, the half width of its band.
+  const below = ([, value, spread = 0]) => (logarithmic && spread >= value ? value : value - spread);
+  const above = ([, value, spread = 0]) => value + spread;
+  const y = (logarithmic ? logAxis : linearAxis)([...all.map(below), ...all.map(above)]);
   const [svg, toPixels] = drawAxes(figure, linearAxis(all.map(([step]) => step), true), y, "step", `${name} by step`);
   for (const [run, points] of lines.reverse()) { // The first run is drawn last, on top.
     const group = add(svg, "g", { "data-run": run.index, stroke: run.colour, fill: run.colour });
     add(group, "title", {}, run.name);
+    if (points.some(([, , spread]) => spread)) {
+      const edge = (side) => points.map((point) => toPixels(point[0], side(point)));
+      add(group, "polygon", { points: [...edge(above), ...edge(below).reverse()].join(" ") });
+    }
     add(group, "polyline", { points: points.map((point) => toPixels(...point)).join(" ") });
     for (const point of points.length <= 20 ? points : []) {
       const [cx, cy] = toPixels(...point);

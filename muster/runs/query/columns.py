@@ -21,7 +21,7 @@ FIXED: dict[str, Callable[[RunSummary], Any]] = {
     **{name: attrgetter(name) for name in (*_RESULT, *_SPEED, "tags", "ranking", "error")},
     "sweep": lambda run: run.sweep and run.sweep.path,
 }
-BEST_PREFIX, METRIC_PREFIX = PREFIXES = "best.", "metrics."
+BEST_PREFIX, METRIC_PREFIX, TEST_PREFIX = PREFIXES = "best.", "metrics.", "test."
 
 
 def make_getter(column: str) -> Callable[[RunSummary], Any]:
@@ -34,7 +34,15 @@ def make_getter(column: str) -> Callable[[RunSummary], Any]:
     if column.startswith(BEST_PREFIX):
         metric = column.removeprefix(BEST_PREFIX)
         return lambda run: run.best_metrics.get(metric)
+    if column.startswith(TEST_PREFIX):
+        metric = column.removeprefix(TEST_PREFIX)
+        return lambda run: run.test_metrics.get(metric)
     return lambda run: run.settings.get(column)
+
+
+def is_measured(column: str) -> bool:
+    """Returns whether the column holds numbers that vary between the repeats of a config."""
+    return column in ("score", "best_step", "step", "steps", *_SPEED) or column.startswith(PREFIXES)
 
 
 def setting_columns(runs: Sequence[RunSummary]) -> list[str]:
@@ -42,9 +50,16 @@ def setting_columns(runs: Sequence[RunSummary]) -> list[str]:
 
 
 def metric_columns(runs: Sequence[RunSummary], *prefixes: str) -> list[str]:
-    """Returns those of the last evaluation and then of the best one, or those with `prefixes`."""
-    names = {name: None for run in runs for name in (*run.metrics, *run.best_metrics)}
-    return [prefix + name for prefix in prefixes or (METRIC_PREFIX, BEST_PREFIX) for name in names]
+    """Returns those of the last, the best and the test evaluation, or those with `prefixes`."""
+    validated = {name: None for run in runs for name in (*run.metrics, *run.best_metrics)}
+    tested = {name: None for run in runs for name in run.test_metrics}
+    names = {METRIC_PREFIX: validated, BEST_PREFIX: validated, TEST_PREFIX: tested}
+    return [prefix + name for prefix in prefixes or names for name in names[prefix]]
+
+
+def list_test_scores(runs: Sequence[RunSummary]) -> list[str]:
+    """Returns the monitored metric on the test split, if any of the runs has been tested."""
+    return list({f"{TEST_PREFIX}{x.metric}": None for x in runs if x.metric in x.test_metrics})
 
 
 def all_columns(runs: Sequence[RunSummary]) -> list[str]:
@@ -59,7 +74,7 @@ def resolve(name: str, known: Sequence[str], flag: str) -> str:
     hint = suggest(name, [column.removeprefix(BEST_PREFIX) for column in known])
     raise ConfigError(
         f"{flag}: no run has a column {name!r}.{hint}\n"
-        f"  Columns: {', '.join(FIXED)}, any setting, {BEST_PREFIX}NAME and {METRIC_PREFIX}NAME"
+        f"  Columns: {', '.join(FIXED)}, any setting, {'NAME, '.join(PREFIXES)}NAME"
     )
 
 

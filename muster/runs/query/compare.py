@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from muster.runs.query import rankings
 from muster.runs.query.summary import STATUSES, RunSummary, SweepSummary
 
 
@@ -32,6 +33,12 @@ def split_into_tables(runs: Iterable[RunSummary]) -> dict[str | None, list[RunSu
     if len(groups) == 2 and None in groups:
         groups[next(iter(groups))] += groups.pop(None)
     return groups
+
+
+def title_rankings(runs: Iterable[RunSummary]) -> dict[str | None, str]:
+    """Returns the words for each ranking, which name its data as the user knows it."""
+    groups = _group_by_ranking(runs)
+    return rankings.make_titles({ranking: x for ranking, x in groups.items() if ranking})
 
 
 def list_sweeps(runs: Iterable[RunSummary]) -> list[SweepSummary]:

@@ -8,14 +8,16 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeVar
 
 from muster.contracts import ConfigError
 from muster.contracts.errors import suggest
 from muster.registry.values import format_value
-from muster.runs.query import columns, compare, index
+from muster.runs.query import columns, compare, groups, index
+from muster.runs.query.groups import Group, GroupTable
 from muster.runs.query.summary import STATUSES, RunSummary, is_number
 
+T = TypeVar("T")
 Predicate = Callable[[Any], bool]
 
 _CONDITION = re.compile(r"\s*([^=!<>]+?)\s*(!=|<=|>=|=|<|>)\s*(.+?)\s*", re.DOTALL)
@@ -34,6 +36,7 @@ class Selection:
         requested_columns: The columns of `--sort` and `--show`.
         by_score: Whether `runs` is ordered by ranking and score.
         empty_message: What to tell the user if `runs` is empty.
+        tables: With `--group`, the groups to show.
     """
 
     runs: list[RunSummary]
@@ -41,6 +44,7 @@ class Selection:
     requested_columns: list[str]
     by_score: bool
     empty_message: str
+    tables: Sequence[GroupTable] = ()
 
     def columns_for(self, runs: Sequence[RunSummary]) -> list[str]:
         """Returns the requested columns, followed by the settings in which `runs` differ."""
@@ -50,7 +54,14 @@ class Selection:
 
 
 def select(
-    paths: list[str], where: list[str], show: list[str], sort: str, top: int | None, reverse: bool
+    paths: list[str],
+    where: list[str],
+    show: list[str],
+    sort: str,
+    top: int | None,
+    reverse: bool,
+    *,
+    group: bool = False,
 ) -> Selection:
     """Finds the runs under `paths`, and applies the flags of `muster runs`."""
     if top is not None and top < 1:
@@ -61,28 +72,53 @@ def select(
         return Selection([], [], [], True, f"There are no runs in {searched}.")
     known = columns.all_columns(all_runs)
     matching = compare.rank_runs(all_runs)  # Ranked first, so that a condition can use the rank.
-    if tests := [_parse_condition(text, all_runs, known) for text in where]:
-        matching = compare.rank_runs(run for run in all_runs if all(test(run) for test in tests))
+    if where:
+        matching = compare.rank_runs(filter_runs(all_runs, where))
     patterns = [pattern for text in show for pattern in text.split(",")]
     requested = [column for pattern in patterns for column in _expand(pattern, known)]
     sort_column = columns.resolve(sort, known, f"--sort {sort}")
-    if by_score := sort_column in ("score", "rank"):
+    no_match = f"None of the {len(all_runs):,} run(s) meets the conditions."
+    by_score = sort_column in ("score", "rank")
+    if not by_score:
+        requested.insert(0, sort_column)
+    if group:
+        tables = [
+            GroupTable(title, _sort_groups(table, sort_column, reverse)[:top])
+            for title, table in groups.rank_groups(groups.group_runs(matching))
+        ]
+        runs = [run for table in tables for each in table.groups for run in each.runs]
+        message = "None of the runs has a readable result." if matching else no_match
+        return Selection(runs, matching, requested, by_score, message, tables)
+    if by_score:
         runs = []
         for table in compare.split_into_tables(matching).values():
             if reverse:  # Runs without a rank stay last.
                 table.sort(key=lambda run: -(run.rank or 0))
             runs += table[:top]
     else:
-        runs = _sort_by(matching, sort_column, reverse)[:top]
-        requested.insert(0, sort_column)
+        runs = _sort_by(matching, columns.make_getter(sort_column), reverse)[:top]
     if (count := len({run.ranking for run in matching} - {None})) > 1:
         log.warning(
             "These runs were scored by different metrics or on different data, so they form "
             "%d rankings. Scores and ranks are comparable only within a ranking.",
             count,
         )
-    no_match = f"None of the {len(all_runs):,} run(s) meets the conditions."
     return Selection(runs, matching, requested, by_score, no_match)
+
+
+def filter_runs(runs: Sequence[RunSummary], conditions: Sequence[str]) -> list[RunSummary]:
+    """Returns the runs that meet all of these `--where` conditions."""
+    known = columns.all_columns(runs)
+    tests = [_parse_condition(text, runs, known) for text in conditions]
+    return [run for run in runs if all(test(run) for test in tests)]
+
+
+def _sort_groups(table: list[Group], column: str, reverse: bool) -> list[Group]:
+    if column in ("score", "rank"):
+        return sorted(table, key=lambda group: -(group.rank or 0)) if reverse else table
+    if columns.is_measured(column):
+        return _sort_by(table, lambda x: (s := x.summarize(column)) and s.mean, reverse)
+    return _sort_by(table, lambda group: columns.make_getter(column)(group.first), reverse)
 
 
 def _expand(pattern: str, known: Sequence[str]) -> list[str]:
@@ -90,11 +126,10 @@ def _expand(pattern: str, known: Sequence[str]) -> list[str]:
     return matches or [columns.resolve(pattern.strip(), known, f"--show {pattern}")]
 
 
-def _sort_by(runs: list[RunSummary], column: str, reverse: bool) -> list[RunSummary]:
+def _sort_by(runs: list[T], get: Callable[[T], Any], reverse: bool) -> list[T]:
     """Sorts numbers before text. Runs that lack the column come last in both directions."""
-    get = columns.make_getter(column)
 
-    def key(run: RunSummary) -> tuple[bool, Any]:
+    def key(run: T) -> tuple[bool, Any]:
         value = get(run)
         return (False, value) if is_number(value) else (True, format_value(value))
 

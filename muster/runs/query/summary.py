@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeGuard, TypeVar, get_args
@@ -15,12 +14,11 @@ from muster.compat import remote
 from muster.contracts import DataError
 from muster.runs import lock, settings, storage
 from muster.runs.folder import SWEEP_FILE, TAGS_FILE, RunFolder, convert, read_versioned_json
+from muster.runs.query import evaluations, rankings
 from muster.runs.storage import AnyPath, to_path
 
 _StoredStatus = Literal["completed", "running", "stopped", "pruned", "diverged", "failed"]
 STATUSES = (*get_args(_StoredStatus), "pending", "dead", "damaged")
-
-_LOSS_KEY = re.compile(r"(tasks\.[^.]+\.)?task\.((box_|mask_)?loss(\.|$)|label_smoothing$)")
 
 T = TypeVar("T")
 
@@ -35,6 +33,25 @@ class TrialSummary(msgspec.Struct):
     folder: str | None = None
     scores: list[int | float | None] | None = None
     error: str | None = None
+    final: bool = False
+
+
+class Parent(msgspec.Struct):
+    """A run that another has started from or learnt from, as environment.json records it.
+
+    Attributes:
+        run: Its folder at the time.
+        key: The setting that named it. None if a component has loaded it.
+        reference: `best:SWEEP` or `tag:NAME`, if it was named so.
+        launch_id: Identifies the run wherever its folder is.
+    """
+
+    run: str
+    key: str | None = None
+    reference: str | None = None
+    launch_id: str | None = None
+    step: int | None = None
+    weights_sha256: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +62,7 @@ class SweepSummary:
         objectives: The (metric, goal) pairs of a multi-objective search. Otherwise empty.
         pareto_front: The numbers of the trials on that search's Pareto front.
         trials: The trials, by folder name.
+        best_trials: The numbers of the winning config's trials, the best first.
     """
 
     path: str
@@ -56,6 +74,7 @@ class SweepSummary:
     objectives: list[tuple[str, str]]
     pareto_front: list[int]
     trials: dict[str, TrialSummary]
+    best_trials: list[int]
 
 
 @dataclass(eq=False)
@@ -66,11 +85,17 @@ class RunSummary:
         score: The best value of `metric`, which it had at `best_step`.
         metrics: The metrics of the last evaluation.
         best_metrics: Those at `best_step`.
+        test_metrics: Those from `muster evaluate --split test`, of the same weights and data.
+        sizes: The number of examples in each split.
         examples_per_s: The training throughput.
         input_wait: The fraction of the training time that was spent waiting for input.
         ranking: Names the metric and the data. Only runs with the same ranking are comparable.
         rank: The position in that ranking, among the selected runs that completed.
         code: The hashes of the plug-ins' files in its first launch.
+        muster_code: The hash of Muster's own code in that launch.
+        fingerprint: That of the data.
+        holdout: How the validation examples were chosen by their hashes, if they were.
+        reuse_key: The hash of its config, code, data and parents, unless a resume has changed any.
         has_files: Whether the run has a readable folder.
     """
 
@@ -96,6 +121,14 @@ class RunSummary:
     trial: TrialSummary | None = None
     has_files: bool = True
     code: dict[str, str] = field(default_factory=dict)
+    muster_code: str | None = None
+    fingerprint: str = ""
+    holdout: str | None = None
+    sizes: dict[str, int] = field(default_factory=dict)
+    test_metrics: dict[str, float | None] = field(default_factory=dict)
+    parents: list[Parent] = field(default_factory=list)
+    pretrained: list[dict[str, str]] = field(default_factory=list)
+    reuse_key: str | None = None
 
     @property
     def folder(self) -> RunFolder:
@@ -120,6 +153,7 @@ class _Result(msgspec.Struct):
     steps: int | None = None
     error: str | None = None
     timing: dict[str, Any] | None = None
+    examples: dict[str, int] = {}
 
 
 class _Data(msgspec.Struct):
@@ -127,10 +161,19 @@ class _Data(msgspec.Struct):
     holdout: str | None = None
 
 
+class _Resume(msgspec.Struct):
+    reuse_key: str | None = None
+
+
 class _Environment(msgspec.Struct):
     started: str
     data: _Data
     code: dict[str, dict[str, str]] = {}
+    muster_sha256: str | None = None
+    parents: list[Parent] = []
+    pretrained: list[dict[str, str]] = []
+    reuse_key: str | None = None
+    resumes: list[_Resume] = []
 
 
 def is_number(value: Any) -> TypeGuard[float]:
@@ -153,6 +196,9 @@ def read_run(path: str, names: Collection[str]) -> RunSummary:
         run.status, run.error = "failed", "The data has bad examples, which data.json lists."
     elif problems:
         run.status, run.error, run.ranking = "damaged", problems[0], None
+    if evaluations.FOLDER in names:
+        tested = (x for x in evaluations.list_matching(run, "test") if x.is_on_own_data)
+        run.test_metrics = next((_to_numbers(x.metrics) for x in tested), {})
     if TAGS_FILE in names:
         try:
             run.tags = RunFolder(folder).tags()
@@ -169,6 +215,7 @@ def read_sweep(path: str) -> SweepSummary:
         trials = msgspec.convert(content["trials"], list[TrialSummary])
         # A sweep over tasks also lists several objectives, but each trial has only one.
         objectives = content["objectives"] if "pareto" in content else []
+        best = content.get("best")  # The first release has no `best_trials`.
         return SweepSummary(
             path,
             "dead" if status == "running" and not lock.is_locked(file.parent) else status,
@@ -179,6 +226,7 @@ def read_sweep(path: str) -> SweepSummary:
             [(str(entry["metric"]), str(entry["goal"])) for entry in objectives],
             list(content.get("pareto") or []),
             {trial.folder or f"{trial.number:03d}": trial for trial in trials},
+            list(map(int, content.get("best_trials", [best["number"]] if best else []))),
         )
     except (KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
         raise DataError(f"Cannot read {file}: a field is missing or wrong ({error}).") from None
@@ -230,7 +278,7 @@ def _read_result(run: RunSummary, folder: AnyPath) -> None:
     run.error, run.step, run.steps = result.error, result.step, result.steps
     run.metric, run.goal, run.best_step = result.best.metric, result.best.goal, result.best.step
     run.score = _number_or_none(result.best.value)
-    run.metrics = {name: _number_or_none(value) for name, value in result.metrics.items()}
+    run.metrics = _to_numbers(result.metrics)
     best = result.best_metrics
     if not best and result.best.step is not None:  # The first release has them only in its log.
         with suppress(OSError):
@@ -238,7 +286,7 @@ def _read_result(run: RunSummary, folder: AnyPath) -> None:
             best = (
                 result.metrics if is_last else RunFolder(folder).find_evaluation(result.best.step)
             )
-    run.best_metrics = {name: _number_or_none(value) for name, value in best.items()}
+    run.best_metrics, run.sizes = _to_numbers(best), result.examples
     if result.timing:
         run.examples_per_s = _number_or_none(result.timing.get("examples_per_s"))
         run.input_wait = _number_or_none(result.timing.get("input_wait"))
@@ -246,26 +294,13 @@ def _read_result(run: RunSummary, folder: AnyPath) -> None:
 
 def _read_environment(run: RunSummary, folder: AnyPath) -> None:
     environment = _read_as(_Environment, folder / "environment.json")
-    run.started, run.ranking = environment.started, _name_ranking(run, environment.data)
+    run.fingerprint, run.holdout = environment.data.fingerprint, environment.data.holdout
+    run.started, run.ranking = environment.started, rankings.name_ranking(run)
     run.code = {name: sha for files in environment.code.values() for name, sha in files.items()}
-
-
-def _name_ranking(run: RunSummary, data: _Data) -> str:
-    """The one rule of what is comparable: the same metric, on the same examples."""
-    fingerprint, metric = data.fingerprint, run.metric
-    is_hash = len(fingerprint) >= 32 and not fingerprint.strip("0123456789abcdef")
-    if "loss" in str(metric).split("/")[:2]:  # Losses differ between tasks, and by their settings.
-        chosen = (
-            (k, v) for k, v in run.settings.items() if _LOSS_KEY.match(k) and v not in ("auto", 0)
-        )
-        metric = " ".join(
-            [str(run.settings.get("task")), *(f"{k}={v}" for k, v in chosen), str(metric)]
-        )
-    words = [f"{run.goal} {metric} on data {fingerprint[:12] if is_hash else fingerprint}"]
-    # The fingerprint covers the whole data set, and not how it was split.
-    keys = ("data.holdout", "data.holdout_seed")
-    words += [f"{key}={run.settings[key]}" for key in keys if run.settings.get(key)]
-    return " ".join([*words, f"held out by {data.holdout}"] if data.holdout else words)
+    run.muster_code, run.parents = environment.muster_sha256, environment.parents
+    run.pretrained = environment.pretrained
+    if all(resume.reuse_key == environment.reuse_key for resume in environment.resumes):
+        run.reuse_key = environment.reuse_key
 
 
 def _read_as(schema: type[T], path: AnyPath) -> T:
@@ -274,3 +309,7 @@ def _read_as(schema: type[T], path: AnyPath) -> T:
 
 def _number_or_none(value: Any) -> float | None:
     return value if is_number(value) else None
+
+
+def _to_numbers(metrics: Mapping[str, Any]) -> dict[str, float | None]:
+    return {name: _number_or_none(value) for name, value in metrics.items()}

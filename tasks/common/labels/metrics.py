@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from muster import DataSpec, Examples, HostMetric, Metrics, keras
+from muster.per_example import CurveArea, Ratio, Statistic
 from muster.tasks.common.labels.pictures import draw_confusion_matrix
 
 Goals = Mapping[str, Literal["max", "min"]]
@@ -27,27 +28,63 @@ class Accuracy(HostMetric):
     def reset(self, spec: DataSpec, examples: Examples) -> None:
         self._classes = spec.classes
         self._pairs: list[np.ndarray] = [np.zeros((0, 2), int)]
-        self._in_top5 = 0
+        self._in_top5: list[np.ndarray] = []
 
     def update(self, labels: np.ndarray, predictions: np.ndarray) -> None:
         actual = labels.argmax(axis=1)
         self._pairs.append(np.column_stack([actual, predictions.argmax(axis=1)]))
         # A tie goes to the earlier class, as for the top 1. Equal outputs must not score 100%.
         top5 = np.argsort(-predictions, axis=1, kind="stable")[:, :5]
-        self._in_top5 += int((top5 == actual[:, None]).sum())
+        self._in_top5.append((top5 == actual[:, None]).any(axis=1))
 
     def result(self) -> dict[str, float | None]:
         actual, predicted = np.concatenate(self._pairs).T
         total = np.bincount(actual, minlength=len(self._classes))
         correct = np.bincount(actual[actual == predicted], minlength=len(self._classes))
-        top1, top5 = correct.sum() / len(actual), self._in_top5 / len(actual)
+        top1, top5 = correct.sum() / len(actual), np.concatenate(self._in_top5).mean()
         results: dict[str, float | None] = {"accuracy": top1, "top5_accuracy": top5}
         for name, hits, count in zip(self._classes, correct, total, strict=True):
             results[f"accuracy/{name}"] = hits / count if count else None
         return results
 
+    def per_example_statistics(self) -> list[Statistic]:
+        actual, predicted = np.concatenate(self._pairs).T
+        by_class = Ratio(
+            examples=len(actual),
+            metrics={f"accuracy/{name}": [label] for label, name in enumerate(self._classes)},
+            rows=np.arange(len(actual)),
+            cells=actual,
+            numerators=actual == predicted,
+            denominators=np.ones(len(actual), bool),
+        )
+        top5 = Ratio.of_values("top5_accuracy", np.concatenate(self._in_top5))
+        return [Ratio.of_values("accuracy", actual == predicted), top5, by_class]
+
     def pictures(self) -> dict[str, np.ndarray]:
         return {"confusion": draw_confusion_matrix(np.concatenate(self._pairs), self._classes)}
+
+
+class CurveInputs:
+    """Keeps each example's labels and binned probabilities, for a `CurveArea`."""
+
+    def __init__(self, curve: Literal["roc", "pr"], thresholds: int = 200) -> None:
+        self._curve, self._thresholds = curve, thresholds
+        self._batches: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def add(self, positives: np.ndarray, probabilities: np.ndarray) -> None:
+        self._batches.append((positives, CurveArea.find_bins(probabilities, self._thresholds)))
+
+    def to_statistic(self, mean: str, others: Mapping[str, list[int]] | None = None) -> CurveArea:
+        """`mean` names the mean over the classes."""
+        positives, bins = map(np.concatenate, zip(*self._batches, strict=True))
+        return CurveArea(
+            examples=len(bins),
+            metrics={mean: range(bins.shape[1]), **(others or {})},
+            curve=self._curve,
+            thresholds=self._thresholds,
+            positives=positives,
+            bins=bins,
+        )
 
 
 class PrecisionRecall(HostMetric):
@@ -61,8 +98,10 @@ class PrecisionRecall(HostMetric):
         self._pooled = keras.metrics.AUC(curve="PR")
         count = len(spec.classes)
         self._per_class = keras.metrics.AUC(curve="PR", multi_label=True, num_labels=count)
+        self._inputs = CurveInputs("pr")
 
     def update(self, labels: np.ndarray, predictions: np.ndarray) -> None:
+        self._inputs.add(labels >= 0.5, predictions)
         for metric in (self._pooled, self._per_class):
             metric.update_state(labels >= 0.5, predictions)
 
@@ -78,6 +117,10 @@ class PrecisionRecall(HostMetric):
         mean = float(np.mean(defined)) if defined else None
         return {"mean_pr_auc": mean, "pr_auc": float(self._pooled.result()), **areas}
 
+    def per_example_statistics(self) -> list[Statistic]:
+        names = [*(f"pr_auc/{name}" for name in self._classes), "pr_auc"]
+        return [self._inputs.to_statistic("mean_pr_auc", {x: [i] for i, x in enumerate(names)})]
+
 
 class RocAndRecall(HostMetric):
     """ROC-AUC and recall at 95% precision, as Keras estimates them from 200 thresholds.
@@ -89,8 +132,10 @@ class RocAndRecall(HostMetric):
     def reset(self, spec: DataSpec, examples: Examples) -> None:
         self._roc = keras.metrics.AUC(multi_label=True, num_labels=len(spec.classes))
         self._recall = keras.metrics.RecallAtPrecision(0.95)
+        self._inputs = CurveInputs("roc")
 
     def update(self, labels: np.ndarray, predictions: np.ndarray) -> None:
+        self._inputs.add(labels >= 0.5, predictions)
         for metric in (self._roc, self._recall):
             metric.update_state(labels >= 0.5, predictions)
 
@@ -100,3 +145,6 @@ class RocAndRecall(HostMetric):
         # Keras's mean is over all classes, with an area of 0 for those without a curve.
         mean = float(self._roc.result()) / defined.mean() if defined.any() else None
         return {"mean_roc_auc": mean, "recall_at_precision_95": float(self._recall.result())}
+
+    def per_example_statistics(self) -> list[Statistic]:
+        return [self._inputs.to_statistic("mean_roc_auc")]

@@ -1,0 +1,1 @@
+"""Tests whether runs, or groups of runs, really differ. It reads only their folders."""

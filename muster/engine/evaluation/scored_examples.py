@@ -1,0 +1,40 @@
+"""Collects an evaluation's per-example results, with what identifies each example."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from muster.contracts import ConfigError
+from muster.data.holdout.identity import hash_all
+from muster.engine.evaluation.evaluator import Evaluator
+from muster.engine.experiment import Experiment
+from muster.runs.per_example import KINDS, ScoredExamples
+
+
+def identify(experiment: Experiment, split: str) -> list[ScoredExamples]:
+    """Returns each task's examples, as yet without statistics. A fed task has none."""
+    found = []
+    for bundle in () if experiment.is_fed else experiment.tasks.values():
+        splitter, count = bundle.splitter, bundle.evaluated_size(split, experiment.trainer)
+        ids = splitter.identify(bundle.splits[split]).contents
+        if ids is None and (names := splitter.list_names(bundle.splits[split])):
+            ids = hash_all(names)
+        groups = splitter.find_held_groups(bundle.holdout) if split == "validation" else None
+        ids, groups = (None if x is None else x[:count] for x in (ids, groups))
+        found.append(ScoredExamples(bundle.prefix, count, ids, groups))
+    return found
+
+
+def add_statistics(tasks: list[ScoredExamples], evaluator: Evaluator) -> list[ScoredExamples]:
+    """Leaves out a statistic whose rows are not the examples, as when they are pixels."""
+    filled = []
+    for task in tasks:
+        statistics = evaluator.per_example_statistics(task.prefix.removesuffix("/") or None)
+        if wrong := [type(x).__name__ for x in statistics if type(x) not in KINDS.values()]:
+            raise ConfigError(
+                f"A metric's per_example_statistics returned a {wrong[0]}. It must return a list "
+                f"of {', '.join(KINDS)} from muster.per_example."
+            )
+        whole = [statistic for statistic in statistics if statistic.examples == task.count]
+        filled.append(dataclasses.replace(task, statistics=whole))
+    return filled
