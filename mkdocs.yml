@@ -13,6 +13,8 @@ nav:
   - Tutorials:
       - tutorials/classification.md
       - tutorials/detection.md
+      - tutorials/comparison.md
+      - tutorials/pipeline.md
   - Guides:
       - guides/configuration.md
       - guides/data.md
@@ -25,6 +27,8 @@ nav:
       - guides/cloud_storage.md
       - guides/sweeps.md
       - guides/runs.md
+      - guides/compare.md
+      - guides/lineage.md
       - guides/predict.md
       - guides/export.md
   - Extending:

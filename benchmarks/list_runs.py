@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from harness.benchmark import Benchmark, positive_int
-from harness.measurement import Measurement, Measurements
+from harness.measurement import Measurement, Measurements, Target
 from harness.process import ROOT, read_json, run_muster
 
 MUSTER_RUNS = [ROOT / "run.py", "runs"]
@@ -34,7 +34,7 @@ LEARNING_RATE, L2, SEED = "0.00111222", "0.00333444", "555666777"
 
 
 def write_runs(root: Path, count: int) -> None:
-    """Copies the files of two real runs, with another learning rate, L2 penalty and seed each."""
+    """Copies the files of two real runs. Every five copies differ only in their seeds."""
     settings = [f"optimizer.learning_rate={LEARNING_RATE}", f"trainer.l2={L2}", f"seed={SEED}"]
     settings += ["task=detection", "trainer.steps=1"]
     templates = []
@@ -45,9 +45,11 @@ def write_runs(root: Path, count: int) -> None:
     result, rng = read_json(root / "adam" / "result.json"), random.Random(0)
     for number in range(count):
         (folder := root / "runs" / f"{number:05d}").mkdir(parents=True)
-        values = {LEARNING_RATE: rng.uniform(0.001, 0.1), L2: rng.uniform(0.001, 0.1), SEED: number}
-        for name, text in rng.choice(templates).items():
-            for placeholder, value in values.items():
+        if number % 5 == 0:
+            values = {LEARNING_RATE: rng.uniform(0.001, 0.1), L2: rng.uniform(0.001, 0.1)}
+            template = rng.choice(templates)
+        for name, text in template.items():
+            for placeholder, value in (values | {SEED: number}).items():
                 text = text.replace(placeholder, str(value))
             (folder / name).write_text(text)
         cache = read_json(folder / ".config.json")
@@ -55,6 +57,7 @@ def write_runs(root: Path, count: int) -> None:
         (folder / ".config.json").write_text(json.dumps(cache, indent=1))
         result["status"] = "running" if number % 50 == 1 else "completed"
         result["metrics"] = {name: rng.random() for name in result["metrics"]}
+        result["best_metrics"] = result["metrics"]
         result["best"]["value"] = rng.random()
         (folder / "result.json").write_text(json.dumps(result, indent=1))
 
@@ -72,6 +75,9 @@ def measure(part: str, options: argparse.Namespace, scratch: Path) -> Measuremen
     for name, arguments in COMMANDS.items():
         seconds = [time_command(arguments, scratch) for _ in range(options.repeats)]
         results[name] = Measurement.median(seconds, "s")
+    grouped = [*MUSTER_RUNS, "--group"]
+    ratios = [time_command(grouped, scratch) / time_command(MUSTER_RUNS, scratch) for _ in range(5)]
+    results["grouped"] = Measurement.median(ratios, target=Target(at_most=1.5))
     by_format = [results.pop(name).value for name in ("table", "json", "csv")]
     return results | {"all_formats": Measurement.median(by_format, "s")}
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from muster.contracts import ConfigError
 from muster.contracts.errors import truncate_list
-from muster.registry.values import format_value
 from muster.runs import storage
 from muster.runs.query import groups, index, references, selection
 from muster.runs.query.groups import Group
@@ -40,7 +39,7 @@ def find_sides(words: Sequence[str], paths: list[str]) -> list[Side]:
                 f"{word}: no run has completed with a score. {others[0].path} is "
                 f"{others[0].status}. {others[0].error or ''}".rstrip()
             )
-        names = _name_groups(found) if found[1:] else [word]
+        names = groups.name_groups(found) or [x.first.path if found[1:] else word for x in found]
         if found[1:] and not sides and words[1:]:
             raise ConfigError(
                 f"{word}: the baseline must be one config, and these are {len(found)}: "
@@ -69,14 +68,3 @@ def _find_runs(word: str, paths: list[str]) -> list[RunSummary]:
         searched = f" in {' or '.join(paths or index.DEFAULT_PATHS)}" if _is_condition(word) else ""
         raise ConfigError(f"{word}: there is no such run{searched}.")
     return runs
-
-
-def _name_groups(found: Sequence[Group]) -> list[str]:
-    """Names each by the settings that set it apart, or else by its first run."""
-    keys = groups.differing_keys(found)
-    names = [
-        " ".join(f"{key}={format_value(x[key])}" for key in keys if key in x)
-        for x in (group.first.settings for group in found)
-    ]
-    is_clear = len(keys) <= 3 and len(set(names)) == len(names)
-    return names if is_clear else [group.first.path for group in found]

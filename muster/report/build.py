@@ -136,12 +136,12 @@ def _make_group_section(
     grouped: groups.GroupTable, selection: Selection, label: Callable[[RunSummary], str]
 ) -> dict[str, Any]:
     """Returns the template's values for one table of groups."""
-    keys, series = groups.differing_keys(grouped.groups), []
-    for index, group in enumerate(grouped.groups):
-        name = " ".join(f"{x}={text.format_cell(group.first, x)}" for x in keys[:3])
+    names = groups.name_groups(grouped.groups) or [label(x.first) for x in grouped.groups]
+    series = []
+    for index, (name, group) in enumerate(zip(names, grouped.groups, strict=True)):
         drawn = group.scored if index < _MAX_GROUPS_WITH_CURVES else []
         curves = charts.merge_curves(map_runs(charts.read_curves, drawn)) if drawn else {}
-        series.append({"name": name or label(group.first), "status": "completed", "curves": curves})
+        series.append({"name": name, "status": "completed", "curves": curves})
     return {
         "table": group_tables.make_table(grouped, selection.requested_columns),
         "ranks": [group.rank for group in grouped.groups],

@@ -6,7 +6,6 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from muster.registry.values import format_value
 from muster.report.tables import Table
 from muster.report.text import format_cell, format_metric, format_setting
 from muster.runs.query import columns, groups
@@ -75,15 +74,10 @@ def describe_lead(table: GroupTable) -> list[str]:
     ranked = sorted((x for x in table.groups if x.rank), key=lambda group: group.rank or 0)
     if len(ranked) < 2:
         return []
-    keys = groups.differing_keys(ranked)
-    sides = [
-        " ".join(f"{key}={format_value(x[key])}" for key in keys if key in x)
-        for x in (group.first.settings for group in (ranked[1], ranked[0]))
-    ]
-    is_clear = 0 < len(keys) <= 3 and sides[0] != sides[1]
+    names = groups.name_groups(ranked)
     places = sorted({x.sweep.path if x.sweep else x.path for g in ranked[:2] for x in g.scored})
-    if is_clear and len(places) <= 2:
-        words = [*sides, *(word for place in places for word in ("--in", place))]
+    if names and len(places) <= 2:
+        words = [names[1], names[0], *(word for place in places for word in ("--in", place))]
         return [f"To test whether the best two really differ: muster compare {shlex.join(words)}"]
     return ["To test whether two groups really differ, use `muster compare`."]
 

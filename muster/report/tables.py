@@ -34,7 +34,9 @@ def escape_controls(text: str) -> str:
 
 def to_markdown(table: Table) -> str:
     def escape(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&~$]|(?<=www)\.|:(?=//)", r"\\\g<0>", escape_controls(text))
+        marked = re.sub(r"[\\`*_\[\]|]", r"\\\g<0>", escape_controls(text))
+        # Not every dialect lets a backslash escape these, and a URL would become a link.
+        return re.sub(r"[<>&~$]|(?<=www)\.|:(?=//)", lambda x: f"&#{ord(x[0])};", marked)
 
     rows = (
         map(escape, table.header),

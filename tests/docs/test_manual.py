@@ -26,9 +26,12 @@ assert "tensorflow" not in sys.modules, "the build imported TensorFlow"
 SEARCH_TERMS = {
     "guides/training": "early stopping, gradient accumulation, gradient clipping, SyncBN, "
     "mixed precision, AMP, loss scaling, EMA, SWA, Lookahead, weight decay, fine-tuning, "
-    "transfer learning, freeze, warmup, learning rate schedules, XLA, reproducibility",
+    "transfer learning, freeze, warmup, learning rate schedules, learning rate finder, XLA, reproducibility",
     "guides/checkpoints": "resume, warm start, preemption",
     "guides/cloud_storage": "cloud storage, S3",
+    "guides/compare": "confidence intervals, significance test, bootstrap, t-test, Bonferroni",
+    "guides/lineage": "lineage, provenance, cached pipeline, reproduce",
+    "guides/splits": "K-fold, cross-validation, stratified, out-of-fold",
     "guides/data": "data leakage, splits, corrupt",
     "guides/devices": "Multi-GPU, distributed training, data parallelism, TPU, Slurm",
     "guides/export": "SavedModel, TFLite, deployment",

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 from support import ROOT, command, free_ports, read_json, shared_data
@@ -152,3 +153,36 @@ def test_the_detection_tutorial_leads_to_an_export_that_agrees_with_predict(caps
     assert Path(predicted["picture"]).exists()
     name, score = outputs["python"].split()[:2]
     assert name in CLASSES and float(score) == pytest.approx(best["score"], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_the_comparison_tutorial_leads_to_a_latex_table_and_a_verdict(capsys):
+    outputs = run_tutorial(text := read_tutorial("comparison"), capsys)
+    rows = re.findall(r"(\d) & (\d+) & [\d.]+ \$\\pm\$ [\d.]+ & .* & (\d) \\\\", outputs["runs"])
+    assert rows == [("1", "24", "3"), ("2", "2", "3")]
+    assert "95% over examples" in outputs["compare"] and "95% over seeds" in outputs["compare"]
+    verdict = outputs["compare"].splitlines()[-1].partition(":")[0]
+    assert verdict == "model.width=24 is better than model.width=2" and verdict in text
+
+
+@pytest.mark.slow
+def test_the_pipeline_tutorial_runs_only_the_lines_that_a_change_reaches(capsys):
+    (script,) = re.findall(r"```sh\n(.*?)```", read_tutorial("pipeline"), re.DOTALL)
+    outputs = ["runs/pretrained/result.json", "sweeps/tuned/003/result.json"]
+    outputs += ["runs/student/result.json", "served/export.json"]
+
+    def run(lines):
+        """Returns when each line's output was written."""
+        define = f'muster() {{ {shlex.join([sys.executable, str(ROOT / "run.py")])} "$@"; }}\n'
+        subprocess.run(["sh", "-ec", define + lines], check=True, timeout=900)
+        return np.array([Path(output).stat().st_mtime_ns for output in outputs])
+
+    assert len(script.splitlines()) == 4
+    first = run(script)
+    assert (run(script) == first).all() and len(list(Path().glob("**/metrics.jsonl"))) == 6
+    changed = run(script.replace("model.width=8", "model.width=12"))
+    assert (changed != first).tolist() == [False, False, True, True]
+    assert read_json("runs/student.old1/result.json")["status"] == "completed"
+    assert command("runs", "--lineage", "runs/student", "--format=json") == 0
+    chain = [(x["key"], x["reference"]) for x in json.loads(capsys.readouterr().out)]
+    assert chain == [("task.teacher", "best:sweeps/tuned"), ("trainer.warm_start", None)]

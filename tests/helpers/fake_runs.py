@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import muster
-from muster.runs import storage
+from muster.per_example import Ratio
+from muster.runs import per_example, storage
 from muster.runs.folder import RunFolder
 
 
@@ -66,6 +68,33 @@ def make_run(path, score=0.5, settings=None, *, launch=None, data="pets", **resu
         )
         append_row(folder, {"step": step, "split": "validation", result.get("metric", "AP"): score})
     return folder
+
+
+def make_scored_run(path, correct, settings=None, *, ids=None, groups=None, **options):
+    """A classifier's run with per-example results. `correct` has a boolean for each example."""
+    folder = make_run(path, float(np.mean(correct)), settings, metric="accuracy", **options)
+    statistics = [Ratio.of_values("accuracy", correct)]
+    examples = per_example.ScoredExamples("", len(correct), ids, groups, statistics)
+    per_example.write(folder.path / per_example.FILE, 50, [examples])
+    return folder
+
+
+def make_fold(path, score, fold, settings=None, **options):
+    data = {"data": {"fingerprint": "pets", "holdout": f"hash ({fold:08d})"}}
+    settings = {"data.folds": 5, "data.fold": fold, **(settings or {})}
+    sizes = {"train": 80, "validation": 20}
+    return make_run(path, score, settings, launch=data, examples=sizes, **options)
+
+
+def add_evaluation(folder, split, metrics, *, step=50, data="pets", changes=None):
+    """Saves a result as `muster evaluate` does."""
+    config = folder.config()
+    del config["data"]["holdout_method"]
+    for key, value in (changes or {}).items():
+        config[key.partition(".")[0]][key.partition(".")[2]] = value
+    result = {"format": 1, "metrics": metrics, "data_fingerprint": data, "config": config}
+    name = f"{split}-step-{step}-{storage.hash_json(result)[:8]}"
+    storage.write_json(folder.path / "evaluations" / name / "result.json", result)
 
 
 def trial(number, params, status="completed", scores=None, error=None):

@@ -1,6 +1,7 @@
 """`muster report`, as a file and in a browser."""
 
 import html
+import itertools
 import re
 import shlex
 import shutil
@@ -9,7 +10,7 @@ from pathlib import Path
 import fake_runs
 import numpy as np
 import pytest
-from fake_runs import append_row, make_run, make_sweep, result_with, trial
+from fake_runs import add_evaluation, append_row, make_run, make_sweep, result_with, trial
 
 from muster.data.io.images import to_png
 from muster.report import charts
@@ -201,3 +202,61 @@ def test_unusual_selections_draw_without_error_in_a_browser(cli, show):
     assert page.locator("section").count() == 4
     assert "different data" in page.locator(".warning").text_content()
     assert not any("NaN" in svg.inner_html() for svg in page.locator("svg").all())
+
+
+@pytest.fixture
+def study(cli):
+    """A search over two settings and two seeds, in which only the learning rate matters."""
+    rates, widths = (1e-4, 1e-3, 1e-2), (8, 16, SCRIPT)
+    cells = enumerate(itertools.product(rates, widths, (0, 1)))
+    trials = [
+        trial(
+            n,
+            {RATE: rate, "model": width, "seed": seed},
+            scores=[np.log10(rate) / 10 + 0.8 + 0.02 * seed + 1e-4 * n],
+        )
+        for n, (rate, width, seed) in cells
+    ]
+    make_sweep("sweeps/s", trials)
+    parent = make_run(
+        "runs/moved",
+        launch={"muster_sha256": "0", "pretrained": [{"source": SCRIPT, "revision": "abc"}]},
+    )
+    link = {"key": "task.teacher", "run": "/gone", "launch_id": parent.launch_id()}
+    for child in (RunFolder(Path("sweeps/s", name)) for name in ("016", "017")):
+        child.write_environment(child.environment() | {"parents": [link]})
+    add_evaluation(child, "test", {"AP": 0.25})
+
+
+def test_a_groups_curve_is_the_mean_and_deviation_over_the_steps_that_all_runs_cover():
+    curves = [
+        {"loss": [(1, 4.0), (2, 2.0), (4, 1.0)], "own": [(1, 0.0)]},
+        {"loss": [(1, 6.0), (3, 2.0)]},
+    ]
+    assert charts.merge_curves(curves) == {
+        "loss": [(1, 5.0, 1.41), (2, 3.0, 1.41), (3, 1.75, 0.354)]
+    }
+
+
+@pytest.mark.slow
+def test_groups_importances_lineage_and_test_scores_show_in_a_browser(study, show):
+    page = show("sweeps/s")
+    groups = page.locator(".groups")
+    assert groups.locator("h2").text_content() == "Groups by max AP on pets"
+    assert groups.locator("tbody tr").count() == 9
+    assert {SCRIPT, "0.6117 ± 0.0142", "0.2500 (n=1)"} < {
+        *groups.locator(".best td").all_text_contents()
+    }
+    bands = groups.locator(".curves figure").first.locator("polygon")
+    assert bands.count() == 8 and bands.first.bounding_box()["height"] > 5
+    groups.get_by_role("checkbox").first.uncheck()
+    assert bands.count() == 7
+    groups.get_by_role("button", name="AP", exact=True).click()
+    assert groups.locator("tbody td").first.text_content() == "9"
+    shares = page.locator(".importances tr").all_inner_texts()
+    assert shares[0].split()[0] == RATE and int(shares[0].split()[1][:-1]) > 90
+    assert page.locator(".ancestor").all_text_contents() == [
+        "task.teacher: runs/moved (moved here since)",
+        f"pretrained: {SCRIPT} (revision abc)",
+    ]
+    assert page.get_by_role("button", name="test.AP").count() == 2

@@ -1,7 +1,6 @@
 """Sweeps that train. Worker processes take seconds to start, so most trials run in-process."""
 
 import contextlib
-import json
 import os
 import shutil
 import signal
@@ -10,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import in_process as in_process_helper
 import numpy as np
 import orbit
 import psutil
@@ -33,37 +33,12 @@ from muster.engine import train
 from muster.engine.loop.train_step import TrainStep
 from muster.registry import entries
 from muster.registry.component import Component
-from muster.sweep import run, worker
 from muster.sweep.trial_cache import TrialCache
 
 STOCHASTIC = ["task.noise=0.1", "model.dropout=0.3", "model.norm=true", "trainer.average=ema"]
 
 
-class InProcessRunner:
-    """Runs each trial as a worker would, but in this process."""
-
-    def __init__(self, *_):
-        self._cache, self._replies = TrialCache(), {}
-
-    def capacity(self):
-        return 1
-
-    def start(self, requests):
-        for number, request in requests.items():
-            self._replies[number] = worker.run_trial(json.loads(json.dumps(request)), self._cache)
-
-    def wait(self, seconds):
-        replies, self._replies = self._replies, {}
-        return replies
-
-    def close(self):
-        pass
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    monkeypatch.setattr(run, "WorkerPool", InProcessRunner)
-    monkeypatch.setattr(worker, "_load_tensorflow", lambda: None)  # It freezes the collector.
+in_process = in_process_helper.in_process
 
 
 def trials(sweep="sweep"):

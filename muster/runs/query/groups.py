@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+from muster.registry.values import format_value
 from muster.runs.query import columns, compare, rankings
 from muster.runs.query.summary import RunSummary
 from muster.runs.settings import REPEAT_KEY
@@ -121,6 +122,20 @@ def differing_keys(groups: Sequence[Group]) -> list[str]:
     """Returns the settings in which the groups differ."""
     runs = [RunSummary("", settings=read_config(x.first), sweep=x.first.sweep) for x in groups]
     return compare.differing_keys(runs)
+
+
+def name_groups(groups: Sequence[Group]) -> list[str] | None:
+    """Names each by the few settings that set it apart, as conditions. None if there are none."""
+    differing = differing_keys(groups)
+    swept = {key for sweep in compare.list_sweeps(x.first for x in groups) for key in sweep.swept}
+    for keys in ([key for key in differing if key in swept], differing):
+        names = [
+            " ".join(f"{key}={format_value(settings[key])}" for key in keys if key in settings)
+            for settings in (group.first.settings for group in groups)
+        ]
+        if 0 < len(keys) <= 3 and len(set(names)) == len(names):
+            return names
+    return None
 
 
 def rank_groups(groups: Iterable[Group]) -> list[GroupTable]:
