@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ from muster.contracts.per_example import Ratio
 from muster.runs.per_example import ScoredExamples
 from muster.stats import bootstrap
 from muster.stats.t_tests import Interval
+
+_MAX_THREADS = 4  # Each holds hundreds of megabytes for a large split.
 
 
 class ExampleTest(NamedTuple):
@@ -47,7 +50,7 @@ class Bootstrap:
         for names in by_task.values():
             units = _find_units([scores.statistics[names[0]][0] for scores in runs])
             count = int(units[0].max()) + 1
-            with ThreadPoolExecutor() as pool:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
                 resampled = list(pool.map(partial(self._resample, names), runs, units))
             for name in names:
                 differences = _subtract([x[name] for x in resampled], len(baseline))

@@ -186,7 +186,9 @@ class AveragePrecision(Statistic):
             for is_hit, is_ignored in zip(self.hits[:, span], self.ignored[:, span], strict=True):
                 hits, ignored = np.flatnonzero(is_hit), np.flatnonzero(is_ignored)
                 marks.append((hits, ignored, np.searchsorted(ignored, hits)))
-            found.append((self.rows[span].astype(np.intp), marks))
+            end = max(hits.max(initial=-1) for hits, _, _ in marks) + 1  # Later ones cost nothing.
+            marks = [(hits, ignored[ignored < end], before) for hits, ignored, before in marks]
+            found.append((self.rows[span][:end].astype(np.intp), marks))
         return found
 
     def _score_cells(self, weights: np.ndarray) -> np.ndarray:
@@ -195,36 +197,26 @@ class AveragePrecision(Statistic):
         for label, (rows, marks) in enumerate(self._by_class):
             counts = copies.take(rows, axis=1)
             seen = counts.cumsum(axis=1, dtype=np.int32)
-            needed = _count_needed_hits(totals[:, label])
+            reached = _count_reached_levels(totals[:, label])
+            starts = np.arange(0, reached.size, reached.shape[1])[:, None]
             for level, (hits, ignored, ignored_before) in enumerate(marks):
-                if len(hits):
-                    true = counts.take(hits, axis=1).cumsum(axis=1, dtype=np.int32)
-                    skipped = np.zeros((len(counts), len(ignored) + 1), np.int32)
-                    counts.take(ignored, axis=1).cumsum(axis=1, out=skipped[:, 1:])
-                    counted = seen.take(hits, axis=1) - skipped.take(ignored_before, axis=1)
-                    cells[:, label, level] = _interpolate_precision(true, counted, needed)
+                true = counts.take(hits, axis=1).cumsum(axis=1, dtype=np.int32)
+                skipped = np.zeros((len(counts), len(ignored) + 1), np.int32)
+                counts.take(ignored, axis=1).cumsum(axis=1, out=skipped[:, 1:])
+                counted = seen.take(hits, axis=1) - skipped.take(ignored_before, axis=1)
+                precision = np.divide(true, np.maximum(counted, 1), dtype=np.float32)
+                best = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
+                # Each hit gives the levels that it reaches the best precision at or beyond it.
+                gained = np.diff(reached.take(true + starts), prepend=np.float32(0))
+                cells[:, label, level] = (gained * best).sum(axis=1) / len(_RECALL_LEVELS)
         cells[totals == 0] = np.nan
         return cells.reshape(len(weights), -1)
 
 
-def _count_needed_hits(objects: np.ndarray) -> np.ndarray:
-    """Returns the hits that reach each recall level, with COCO's own rounding."""
-    total = np.maximum(objects, 1).astype(float)[:, None]
-    nearest = np.rint(_RECALL_LEVELS * total)
-    return np.asarray(nearest + (nearest / total < _RECALL_LEVELS), np.int64)
-
-
-def _interpolate_precision(true: np.ndarray, counted: np.ndarray, needed: np.ndarray) -> np.ndarray:
-    """Returns the mean, over the recall levels, of the best precision at or beyond each."""
-    resamples, length = true.shape
-    precision = np.zeros((resamples, length + 1), np.float32)  # A level not reached scores 0.
-    np.divide(true, np.maximum(counted, 1), out=precision[:, :-1], dtype=np.float32)
-    # Offsets make all resamples one ascending row, which a single call can search.
-    resample = np.arange(resamples)[:, None]
-    offsets = resample * (max(true[:, -1].max(), needed[:, -1].max()) + 1)
-    first = np.searchsorted((true + offsets).ravel(), needed + offsets) + resample
-    between = np.maximum.reduceat(precision.ravel(), first.ravel()).reshape(first.shape)
-    return np.asarray(np.maximum.accumulate(between[:, ::-1], axis=1).mean(axis=1, dtype=float))
+def _count_reached_levels(objects: np.ndarray) -> np.ndarray:
+    """Returns [resample, hits]: how many of COCO's recall levels so many hits reach."""
+    recalls = np.arange(objects.max() + 1, dtype=float) / np.maximum(objects, 1)[:, None]
+    return np.asarray(np.searchsorted(_RECALL_LEVELS, recalls, "right"), np.float32)
 
 
 def _divide(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarray:

@@ -246,6 +246,7 @@ def _describe_inputs(
 ) -> dict[str, Any]:
     """Returns what environment.json records of the data and of the weights that the run uses."""
     inputs: dict[str, Any] = {"data": resume.summarise_data(experiment)}
+    inputs["data_name"] = " and ".join(bundle.data_name for bundle in experiment.tasks.values())
     inputs["loaded_runs"] = state.models.loaded_runs
     if resumed:
         named = resumed.environment().get("parents", [])

@@ -9,7 +9,7 @@ import numpy as np
 
 from muster.stats.t_tests import ALPHA, Interval
 
-_MAX_BATCH = 25
+_MAX_BATCH = 50
 _MAX_BATCH_ITEMS = 2**22
 
 

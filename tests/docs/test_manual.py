@@ -26,7 +26,8 @@ assert "tensorflow" not in sys.modules, "the build imported TensorFlow"
 SEARCH_TERMS = {
     "guides/training": "early stopping, gradient accumulation, gradient clipping, SyncBN, "
     "mixed precision, AMP, loss scaling, EMA, SWA, Lookahead, weight decay, fine-tuning, "
-    "transfer learning, freeze, warmup, learning rate schedules, learning rate finder, XLA, reproducibility",
+    "transfer learning, freeze, warmup, learning rate schedules, XLA, reproducibility, "
+    "learning rate finder, range test",
     "guides/checkpoints": "resume, warm start, preemption",
     "guides/cloud_storage": "cloud storage, S3",
     "guides/compare": "confidence intervals, significance test, bootstrap, t-test, Bonferroni",

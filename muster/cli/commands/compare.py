@@ -93,7 +93,9 @@ def _print_details(comparison: Comparison) -> None:
     console.table(list(zip(*columns.values(), strict=True)), list(columns))
     methods = []
     if test := next(filter(None, (x.over_examples for x in all_effects)), None):
-        methods.append(f"Over examples: a paired bootstrap of {test.units:,} examples or groups.")
+        is_whole = any(task.count == test.units for task in comparison.scored[0][0].tasks)
+        units = f"{test.units:,} {'examples' if is_whole else 'groups of related examples'}"
+        methods.append(f"Over examples: a paired bootstrap of {units}.")
     if any(x.over_runs for x in all_effects):
         methods.append(f"Over {repeats}: the {verdict.METHODS[comparison.method]}.")
     console.say("".join(f"{line}\n" for line in methods))

@@ -46,15 +46,14 @@ def name_family(run: RunSummary) -> tuple[str, ...]:
 
 
 def name_data(run: RunSummary) -> str:
-    """Returns what the user calls the data: its folder or file, or else its source."""
-    names = []
-    for key in filter(_DATA_KEY.fullmatch, run.settings):
-        if path := run.settings.get(f"{key}.path"):
-            names.append(str(path).rstrip("/").rpartition("/")[2])
-        elif run.settings[key] != "per_task":
-            is_named = key == "data" and not _is_hash(run.fingerprint)
-            names.append(run.fingerprint if is_named else str(run.settings[key]))
-    return " and ".join(dict.fromkeys(names))
+    """Returns what the user calls the data: its folder or file, or else what its source does."""
+    keys = [key for key in run.settings if _DATA_KEY.fullmatch(key)]
+    paths = filter(None, (run.settings.get(f"{key}.path") for key in keys))
+    if names := dict.fromkeys(str(path).rstrip("/").rpartition("/")[2] for path in paths):
+        return " and ".join(names)
+    if not _is_hash(run.fingerprint):  # A generated sample's names its size.
+        return run.fingerprint
+    return run.data_name or str(run.settings.get("data"))
 
 
 def make_titles(tables: Mapping[K, Sequence[RunSummary]]) -> dict[K, str]:

@@ -93,6 +93,7 @@ class RunSummary:
         rank: The position in that ranking, among the selected runs that completed.
         code: The hashes of the plug-ins' files in its first launch.
         muster_code: The hash of Muster's own code in that launch.
+        data_name: How the data source has described its data.
         fingerprint: That of the data.
         holdout: How the validation examples were chosen by their hashes, if they were.
         reuse_key: The hash of its config, code, data and parents, unless a resume has changed any.
@@ -122,6 +123,7 @@ class RunSummary:
     has_files: bool = True
     code: dict[str, str] = field(default_factory=dict)
     muster_code: str | None = None
+    data_name: str | None = None
     fingerprint: str = ""
     holdout: str | None = None
     sizes: dict[str, int] = field(default_factory=dict)
@@ -169,6 +171,7 @@ class _Environment(msgspec.Struct):
     started: str
     data: _Data
     code: dict[str, dict[str, str]] = {}
+    data_name: str | None = None
     muster_sha256: str | None = None
     parents: list[Parent] = []
     pretrained: list[dict[str, str]] = []
@@ -298,7 +301,7 @@ def _read_environment(run: RunSummary, folder: AnyPath) -> None:
     run.started, run.ranking = environment.started, rankings.name_ranking(run)
     run.code = {name: sha for files in environment.code.values() for name, sha in files.items()}
     run.muster_code, run.parents = environment.muster_sha256, environment.parents
-    run.pretrained = environment.pretrained
+    run.pretrained, run.data_name = environment.pretrained, environment.data_name
     if all(resume.reuse_key == environment.reuse_key for resume in environment.resumes):
         run.reuse_key = environment.reuse_key
 
