@@ -136,7 +136,9 @@ def _make_group_section(
     grouped: groups.GroupTable, selection: Selection, label: Callable[[RunSummary], str]
 ) -> dict[str, Any]:
     """Returns the template's values for one table of groups."""
-    names = groups.name_groups(grouped.groups) or [label(x.first) for x in grouped.groups]
+    names = groups.name_groups(grouped.groups, text.format_setting) or [
+        label(x.first) for x in grouped.groups
+    ]
     series = []
     for index, (name, group) in enumerate(zip(names, grouped.groups, strict=True)):
         drawn = group.scored if index < _MAX_GROUPS_WITH_CURVES else []

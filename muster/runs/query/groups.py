@@ -124,13 +124,15 @@ def differing_keys(groups: Sequence[Group]) -> list[str]:
     return compare.differing_keys(runs)
 
 
-def name_groups(groups: Sequence[Group]) -> list[str] | None:
+def name_groups(
+    groups: Sequence[Group], show: Callable[[Any], str] = format_value
+) -> list[str] | None:
     """Names each by the few settings that set it apart, as conditions. None if there are none."""
     differing = differing_keys(groups)
     swept = {key for sweep in compare.list_sweeps(x.first for x in groups) for key in sweep.swept}
     for keys in ([key for key in differing if key in swept], differing):
         names = [
-            " ".join(f"{key}={format_value(settings[key])}" for key in keys if key in settings)
+            " ".join(f"{key}={show(settings[key])}" for key in keys if key in settings)
             for settings in (group.first.settings for group in groups)
         ]
         if 0 < len(keys) <= 3 and len(set(names)) == len(names):
