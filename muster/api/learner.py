@@ -203,7 +203,7 @@ def _compose(argv: Sequence[str]) -> RunConfig:
     composed = arguments.make_composer(args).compose(args.overrides)
     if task := composed.choices.get("task"):
         raise ConfigError(f"The recipe chooses task={task}, but a learner's caller is its task.")
-    config = composed.config
+    config = composed.config | {"reuse": composed.run.reuse}
     chosen = {group: {"name": config[group]["name"]} for group in entries.RUN_GROUPS}
     defaults, flat = dict(keys.complete(chosen)), keys.flatten(config)
     defaults = defaults.pop("") | keys.flatten(defaults)

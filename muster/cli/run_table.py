@@ -105,6 +105,8 @@ def _print_groups(selection: Selection) -> None:
         console.say(header, "bold")
         print("\n".join([*lines, *map(escape_controls, group_tables.describe_lead(grouped)), ""]))
     print(f"Scores are the {group_tables.LEGEND}.")
+    if any(run.trial and run.trial.final for run in selection.matching):
+        print("A finalist is scored on its fresh seeds alone.")
 
 
 def _pad(column: Iterable[str]) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import partial
 from itertools import groupby
@@ -25,6 +25,7 @@ from muster.sweep.state import SweepState
 from muster.sweep.trial import ENDED
 
 _MAX_RANKED = 20
+_MAX_SAME_ERRORS = 3
 _format_value = partial(format_setting, digits=4)
 
 
@@ -109,10 +110,7 @@ def print_summary(state: SweepState) -> None:
     if front:
         console.say("* marks the Pareto front: no other trial is better in every objective.")
     console.say("")
-    for trial in state.trials:
-        if trial.error:
-            params = _format_params(trial.params)
-            console.say(f"trial {trial.number} {trial.status} ({params}): {trial.error}")
+    _print_errors(state)
     console.say(_count_statuses(state), "bold")
     winner = None if state.multi_objective else state.winner()
     if winner:
@@ -132,6 +130,19 @@ def print_summary(state: SweepState) -> None:
         console.say(f"out-of-fold predictions: {predictions}")
     if state.with_status("pending", "stopped", "failed") or state.status == "stopped":
         console.say(f"to continue: muster resume {shlex.quote(str(state.path))}")
+
+
+def _print_errors(state: SweepState) -> None:
+    by_error = defaultdict(list)
+    for trial in state.trials:
+        if trial.error:
+            by_error[trial.error].append(trial)
+    for error, trials in by_error.items():
+        for trial in trials[:_MAX_SAME_ERRORS]:
+            params = _format_params(trial.params)
+            console.say(f"trial {trial.number} {trial.status} ({params}): {error}")
+        if others := trials[_MAX_SAME_ERRORS:]:
+            console.say(f"and {len(others)} more with the same error")
 
 
 def _print_rankings(state: SweepState, ranks: list[RankedConfig], front: set[int]) -> None:

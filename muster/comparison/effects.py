@@ -44,22 +44,26 @@ class Comparison:
     """One variant against the baseline.
 
     Attributes:
+        data: The data that was scored, unless it is each run's own.
         metric: The one that the verdict is about.
         variants: How many there are. Each interval's level is corrected for that, by Bonferroni.
         method: The t-test over runs: `paired` by seed, Welch's, or the corrected resampled one.
         scored: The evaluations that were compared, on each side.
         effects: By metric. Empty if the sides were scored on different examples.
+        is_relabelled: Whether those differ only in their labels.
     """
 
     baseline: Side
     variant: Side
     split: str
+    data: str | None
     metric: str
     variants: int
     changes: list[Change]
     method: Method = "paired"
     scored: tuple[Sequence[Scores], Sequence[Scores]] = ((), ())
     effects: Mapping[str, Effect] = field(default_factory=dict)
+    is_relabelled: bool = False
 
     @property
     def alpha(self) -> float:
@@ -81,29 +85,47 @@ class Comparison:
 
 
 def compare(
-    sides: Sequence[Side], split: str, metric: str | None, patterns: Sequence[str]
+    sides: Sequence[Side],
+    split: str | None,
+    metric: str | None,
+    patterns: Sequence[str],
+    data: str | None = None,
 ) -> list[Comparison]:
     """Compares the first side with each other one.
 
     Args:
         sides: The baseline, and then the variants.
-        split: `validation`, or one that `muster evaluate` has scored.
+        split: By default `validation`, or the one that `muster evaluate` chose for `data`.
         metric: That of the verdict. By default, the baseline's monitored one.
         patterns: Further metrics, beside the overall ones.
+        data: The path or the name of other data, on which `muster evaluate` has scored all runs.
     """
     baseline, *variants = sides
-    saved = {run: scores.list_scores(run, split) for x in sides for run in x.group.scored}
-    if untested := [run.path for run, found in saved.items() if not found]:
-        commands = (shlex.join(["muster", "evaluate", x, "--split", split]) for x in untested)
-        raise ConfigError(f"--split {split}: first score these runs:\n  " + "\n  ".join(commands))
+    split, saved = _find_scores([run for x in sides for run in x.group.scored], split, data)
     first = baseline.group.first
     names = _choose_metrics(saved[first][0], metric or str(first.metric), patterns)
     comparisons, resampler = [], Bootstrap(names, t_tests.ALPHA / len(variants))
     for variant in variants:
         changes = list_changes(baseline.group, variant.group)
-        empty = Comparison(baseline, variant, split, names[0], len(variants), changes)
+        empty = Comparison(baseline, variant, split, data, names[0], len(variants), changes)
         comparisons.append(_estimate(empty, saved, names, resampler))
     return comparisons
+
+
+def _find_scores(
+    runs: Sequence[RunSummary], split: str | None, data: str | None
+) -> tuple[str, dict[RunSummary, list[Scores]]]:
+    splits = [split] if split else ["validation", "test", "train"] if data else ["validation"]
+    untested = []
+    for name in splits:
+        saved = {run: scores.list_scores(run, name, data) for run in runs}
+        untested.append([run.path for run in runs if not saved[run]])
+        if not untested[-1]:
+            return name, saved
+    flags = [*([f"data.path={data}"] if data else ()), *(["--split", split] if split else ())]
+    commands = (shlex.join(["muster", "evaluate", x, *flags]) for x in min(untested, key=len))
+    cause = f"--data {data}" if data else f"--split {split}"
+    raise ConfigError(f"{cause}: first score these runs:\n  " + "\n  ".join(commands))
 
 
 def _choose_metrics(first: Scores, main: str, patterns: Sequence[str]) -> list[str]:
@@ -129,16 +151,19 @@ def _estimate(
 ) -> Comparison:
     a, b = empty.baseline.group.scored, empty.variant.group.scored
     splits = {*map(rankings.name_examples, a)} & {*map(rankings.name_examples, b)}
-    if splits and empty.split == "validation":
+    if empty.split != "validation" or empty.data:
+        splits = set()
+    if splits:
         a, b = ([run for run in side if rankings.name_examples(run) in splits] for side in (a, b))
     method: Method = "resampled"
-    if len(splits) > 1 and empty.split == "validation":
+    if len(splits) > 1:
         picks = [saved[run][0] for run in (*a, *b)]
     elif picks := scores.find_common([saved[run] for run in (*a, *b)]) or []:
         is_paired = sorted(map(_name_pair, a)) == sorted(map(_name_pair, b))
         method = "paired" if is_paired else "unpaired"
     else:
-        return empty
+        first, *others = (saved[run][0] for run in (*a, *b))
+        return dataclasses.replace(empty, is_relabelled=all(map(first.has_same_inputs, others)))
     scored = picks[: len(a)], picks[len(a) :]
     over_examples = {} if method == "resampled" else resampler.test(*scored)
     effects = {}

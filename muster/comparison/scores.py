@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import logging
 import math
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +23,8 @@ from muster.runs.query import evaluations, rankings
 from muster.runs.query.summary import RunSummary, is_number
 from muster.runs.storage import AnyPath
 
+_SOURCE = re.compile(r"(tasks\.[^.]+\.)?data(\.path)?")
+
 log = logging.getLogger("muster")
 
 
@@ -31,12 +35,16 @@ class Scores:
     Attributes:
         data: Names its data and its split.
         folder: Where its per-example results would be.
+        is_own: Whether it is on the run's own data, split as in training.
+        trained_on: How many of its examples the run is known to have trained on.
     """
 
     run: RunSummary
     metrics: Mapping[str, Any]
     data: str
     folder: AnyPath
+    is_own: bool = True
+    trained_on: int = 0
 
     @cached_property
     def tasks(self) -> list[ScoredExamples]:
@@ -57,7 +65,17 @@ class Scores:
         ids = [np.sort(task.ids) for task in self.tasks if task.ids is not None]
         return hashlib.sha256(np.concatenate(ids).tobytes()).hexdigest()
 
+    @property
+    def labels(self) -> list[str] | None:
+        """A hash of each task's labels, if all are known."""
+        known = [task.labels for task in self.tasks if task.labels]
+        return known if known and len(known) == len(self.tasks) else None
+
     def has_same_examples(self, other: Scores) -> bool:
+        is_relabelled = self.labels and other.labels and self.labels != other.labels
+        return self.has_same_inputs(other) and not is_relabelled
+
+    def has_same_inputs(self, other: Scores) -> bool:
         counts = [[task.count for task in each.tasks] for each in (self, other)]
         if all(counts) and counts[0] != counts[1]:  # `eval_batches` has cut one short.
             return False
@@ -78,16 +96,26 @@ class Scores:
         return found
 
 
-def list_scores(run: RunSummary, split: str) -> list[Scores]:
-    """Returns a run's evaluations on a split: first those on its own data."""
+def list_scores(run: RunSummary, split: str, data: str | None = None) -> list[Scores]:
+    """Returns a run's evaluations on a split of its own data, or of the data that is named."""
     own = rankings.name_examples(run) if split == "validation" else run.fingerprint
-    found = [Scores(run, run.best_metrics, own, run.folder.path)] if split == "validation" else []
+    found = []
+    if split == "validation" and (data is None or _reads(run.settings, data)):
+        found.append(Scores(run, run.best_metrics, own, run.folder.path))
     for saved in evaluations.list_matching(run, split):
-        chosen_by = [saved.settings.get(f"data.{key}") for key in HOLDOUT_KEYS]
-        other = saved.fingerprint if split == "test" else f"{saved.fingerprint} {chosen_by}"
-        data = own if saved.is_on_own_data else other
-        found.append(Scores(run, saved.metrics, data, saved.folder))
-    return sorted(found, key=lambda scores: (scores.data != own, not scores.tasks))
+        is_own = saved.is_on_own_data
+        if is_own if data is None else _reads(saved.settings, data):
+            chosen_by = [saved.settings.get(f"data.{key}") for key in HOLDOUT_KEYS]
+            other = saved.fingerprint if split == "test" else f"{saved.fingerprint} {chosen_by}"
+            where = own if is_own else other, saved.folder
+            found.append(Scores(run, saved.metrics, *where, is_own, saved.trained_on or 0))
+    return sorted(found, key=lambda scores: not scores.tasks)
+
+
+def _reads(settings: Mapping[str, Any], data: str) -> bool:
+    """Returns whether `data` is the path or the name of a config's data, or of a member's."""
+    names = data, storage.absolute(os.path.expanduser(data)).rstrip("/")
+    return any(str(x).rstrip("/") in names for k, x in settings.items() if _SOURCE.fullmatch(k))
 
 
 def find_common(candidates: Sequence[Sequence[Scores]]) -> list[Scores] | None:

@@ -43,7 +43,7 @@ def find_sides(words: Sequence[str], paths: list[str]) -> list[Side]:
         if found[1:] and not sides and words[1:]:
             raise ConfigError(
                 f"{word}: the baseline must be one config, and these are {len(found)}: "
-                f"{truncate_list(names)}. Narrow it by conditions, as in {shlex.quote(names[0])}."
+                f"{truncate_list(names)}. Name one of them, as in {shlex.quote(names[0])}."
             )
         sides += map(Side, names, found)
     if len(sides) < 2:
@@ -63,7 +63,7 @@ def _find_runs(word: str, paths: list[str]) -> list[RunSummary]:
     if not _is_condition(word):
         runs = index.find_runs([word])
     elif runs := index.find_runs(paths):
-        runs = selection.filter_runs(runs, re.split(r"\s+(?=[\w.]+(?:=|!=|<|>))", word))
+        runs = selection.filter_runs(runs, re.split(r"\s+(?=[\w.]+(?:=|!=|<|>))", word), flag="")
     if not runs:
         searched = f" in {' or '.join(paths or index.DEFAULT_PATHS)}" if _is_condition(word) else ""
         raise ConfigError(f"{word}: there is no such run{searched}.")

@@ -145,10 +145,9 @@ class Composer:
         run, sweep = validate(
             resolved, self._recorded, needs_data=self._needs_data, resolve=self._resolve
         )
-        data = run.data.settings
-        if not sweeping and data["folds"] and data["fold"] is None:
+        if not sweeping and run.open_folds:
             raise SeveralFoldsError(
-                f"data.folds={data['folds']} is several runs. Choose one with data.fold=0, or "
+                f"data.folds={run.open_folds} is several runs. Choose one with data.fold=0, or "
                 "train them all with the `muster` command or muster.run_sweep."
             )
         if not sweeping and (changed := unused.changed_sweep_keys(sweep, config)):

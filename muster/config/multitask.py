@@ -63,20 +63,24 @@ def add_subtasks(
                 f"{line}: {name!r} is not in task.members={values.format_value(group.members)}."
                 f"{suggest(name, lines_by_task)}"
             )
-        lines_by_task[name].append(own := _SUBTASK_OVERRIDE.sub(r"\2", line))
-        if re.match(r"data\.folds?=(?!null$)", own):
-            raise ConfigError(f"{line}: set {own} for all members together.")
+        lines_by_task[name].append(_SUBTASK_OVERRIDE.sub(r"\2", line))
     shared = [f"data.{key}={values.format_value(value)}" for key, value in folds.items()]
+    if not (folds["folds"] or (recorded and recorded["data"].get("folds"))):
+        shared = []  # A member's source may have settings of its own by these names.
     sections: dict[TaskName, TaskConfig] = {}
     named = dict(config.named_runs)
     earlier = (recorded or {}).get("tasks", {})
     for name, task_lines in lines_by_task.items():
         try:
             sections[name], own_runs = _compose_subtask(
-                group, name, [*task_lines, *shared], earlier.get(name), compose
+                group, name, [*shared, *task_lines], earlier.get(name), compose
             )
         except ConfigError as error:
             raise ConfigError(f"in tasks.{name}: {error}") from None
+        if any(getattr(sections[name].data_settings, key) != x for key, x in folds.items()):
+            raise ConfigError(
+                f"tasks.{name}: set data.folds and data.fold for all members together."
+            )
         named |= {f"tasks.{name}.{key}": run for key, run in own_runs.items()}
     return dataclasses.replace(config, members=sections, named_runs=named)
 

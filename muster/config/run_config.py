@@ -76,6 +76,12 @@ class RunConfig(RunSettings):
         """The members of a multitask run, or else the only task."""
         return self.members or {None: TaskConfig(task=self.task, model=self.model, data=self.data)}
 
+    @property
+    def open_folds(self) -> int:
+        """The number of folds that a sweep is to run, or 0 if the config names its own."""
+        data = DataSettings(**self.data.common_settings)
+        return data.folds or 0 if data.fold is None else 0
+
 
 @dataclass(frozen=True)
 class SweepConfig:

@@ -14,6 +14,7 @@ from muster.contracts.hooks import RequiresTrainer
 from muster.registry import entries, keys, register, values
 from muster.registry.component import Component, SettingsParser
 from muster.registry.entries import Entry
+from muster.registry.shared import DataSettings
 from muster.runs.query import references
 
 
@@ -85,7 +86,7 @@ def _check_combinations(config: RunConfig) -> None:
     for key in ("trainer.epochs", "trainer.eval_batch_size", "data.holdout", "data.folds"):
         if isinstance(task, FedTask) and flat[key] is not None:
             raise ConfigError(f"{key}: {config.task} reads no data set.")
-    _check_folds(config.data.settings)
+    _check_folds(config.data)
     trainer.check(flat)
     for name in trainer.chosen_callbacks:
         register.lookup("callback", name)()  # It checks its settings against each other.
@@ -101,15 +102,18 @@ def _check_combinations(config: RunConfig) -> None:
         )
 
 
-def _check_folds(data: Mapping[str, Any]) -> None:
-    folds, fold = data["folds"], data["fold"]
+def _check_folds(source: Component) -> None:
+    data = DataSettings(**source.common_settings)
+    folds, fold = data.folds or 0, data.fold
+    if folds and "fold" in source.entry.own:
+        raise ConfigError(f"data.folds={folds}: {source} has a `fold` setting of its own.")
     if fold is not None and not folds:
         raise ConfigError(f"data.fold={fold}: this needs data.folds, such as data.folds=5.")
     if fold is not None and fold >= folds:
         raise ConfigError(f"data.fold={fold}: data.folds={folds} has the folds 0 to {folds - 1}.")
-    if folds and data["holdout"]:
+    if folds and data.holdout:
         raise ConfigError(f"data.folds={folds} replaces the holdout. Set data.holdout=null.")
-    if folds and data["holdout_method"] == "shuffle":
+    if folds and data.holdout_method == "shuffle":
         raise ConfigError(f"data.folds={folds}: this needs data.holdout_method=hash.")
 
 

@@ -110,7 +110,7 @@ class RSquared(Statistic):
         labels, counts = self.labels.astype(float), weights.astype(float)
         centred = labels - labels.mean(axis=0)
         spread = counts @ centred**2 - (counts @ centred) ** 2 / counts.sum(axis=1, keepdims=True)
-        return 1 - _divide(counts @ (labels - self.predictions) ** 2, spread)
+        return np.asarray(1 - _divide(counts @ (labels - self.predictions) ** 2, spread))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

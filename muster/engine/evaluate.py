@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import hashlib
 import json
 import logging
@@ -96,6 +97,7 @@ def evaluate(
     fingerprint = " ".join(str(bundle.data.fingerprint) for bundle in tasks.values())
     result = {
         "format": FORMAT,
+        "time": datetime.datetime.now(datetime.UTC).isoformat(),
         "step": step,
         "split": split,
         "examples": count,
@@ -142,7 +144,8 @@ def _has_other_holdout(folder: RunFolder, experiment: Experiment) -> bool:
     for name, bundle in experiment.tasks.items():
         before = (config["tasks"][name] if name else config)["data"]
         is_other_data = bundle.data.fingerprint != folder.data(name).fingerprint
-        if is_other_data or bundle.holdout != Holdout.from_settings(before):
+        holdout = Holdout.from_settings(before, bundle.config.data.entry.own)
+        if is_other_data or bundle.holdout != holdout:
             return True
     return False
 
@@ -173,7 +176,7 @@ def _load_split(
     same_data = data.fingerprint == fingerprint
     if not changed and not same_data:
         log.warning("The data has changed since the run began.")
-    if same_data or not changed or changed & {*HOLDOUT_KEYS}:
+    if same_data or not changed or changed & ({*HOLDOUT_KEYS} - {*config.data.entry.own}):
         splits = data_sources.hold_out(config, splitter)
     if split is None:
         split = next(name for name in ("validation", "test", *splits) if name in splits)

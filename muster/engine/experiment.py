@@ -73,7 +73,7 @@ class Experiment:
     @property
     def is_fold(self) -> bool:
         """Whether the run is one fold of a cross-validation."""
-        return bool(self.config.data.settings["folds"])
+        return bool(self.config.data.common_settings.get("folds"))
 
     @cached_property
     def sizes(self) -> dict[str, int]:

@@ -98,7 +98,7 @@ class TaskBundle:
 
     @property
     def holdout(self) -> Holdout:
-        return Holdout.from_settings(self.config.data.settings)
+        return Holdout.from_settings(self.config.data.settings, self.config.data.entry.own)
 
     @property
     def is_streamed(self) -> bool:

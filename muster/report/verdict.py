@@ -21,7 +21,16 @@ def format_signed(value: float) -> str:
 
 
 def format_interval(interval: Interval | None) -> str:
-    return f"{format_signed(interval.low)} to {format_signed(interval.high)}" if interval else ""
+    """Both ends have the same notation."""
+    if not interval:
+        return ""
+    ends = interval.low, interval.high
+    is_fixed = 1e-3 <= max(map(abs, ends)) < 1e5
+    return " to ".join(f"{x:+.4f}" if is_fixed else format_signed(x) for x in ends)
+
+
+def format_level(comparison: Comparison) -> str:
+    return f"{100 * (1 - comparison.alpha):.4g}%"
 
 
 def name_repeats(comparison: Comparison) -> str:
@@ -35,10 +44,7 @@ def name_repeats(comparison: Comparison) -> str:
 def describe_verdict(comparison: Comparison) -> str:
     a, b, metric = comparison.baseline.name, comparison.variant.name, comparison.metric
     if not comparison.scored[0]:
-        return (
-            f"No verdict: {b} and {a} were scored on different examples. Score all their runs on "
-            "the same ones, with `muster evaluate RUN data.path=...`."
-        )
+        return f"No verdict: {b} and {a} were scored on {_explain_mismatch(comparison)}"
     if not (effect := comparison.effects.get(metric)):
         return f"No verdict: {b} and {a} have no {metric} that means the same. Choose a --metric."
     test = effect.over_examples
@@ -50,7 +56,8 @@ def describe_verdict(comparison: Comparison) -> str:
     over, widest = max(
         intervals.items(), key=lambda x: (not x[1].excludes_zero, x[1].high - x[1].low)
     )
-    evidence = f"{gap} (95% interval over {over}: {format_interval(widest)})"
+    level = format_level(comparison)
+    evidence = f"{gap} ({level} interval over {over}: {format_interval(widest)})"
     if comparison.is_significant:
         return f"{b} {_describe_direction(comparison, effect.difference)} than {a}: {evidence}."
     if test and widest.excludes_zero:
@@ -64,7 +71,9 @@ def list_caveats(comparison: Comparison) -> list[str]:
         return []
     scored = [scores for side in comparison.scored for scores in side]
     runs, notes = [scores.run for scores in scored], []
-    if not effect.over_runs and len(runs) == 2:
+    if [change.name for change in comparison.changes] == ["seed"]:
+        notes.append("The sides differ only by seed, so any difference is the luck of training.")
+    elif not effect.over_runs and len(runs) == 2:
         notes.append(
             "The luck of training is left out: another seed could change the result. To measure "
             "it, train both with `--multirun seed=0,1,2`, and compare those."
@@ -75,12 +84,16 @@ def list_caveats(comparison: Comparison) -> list[str]:
         )
     if comparison.method != "resampled" and not effect.over_examples:
         notes.append(f"The luck of which examples were scored is left out. {_explain(comparison)}")
-    if comparison.split == "validation" and not runs[0].settings.get("data.folds"):
+    if seen := max(scores.trained_on for scores in scored):
+        notes.append(f"A run has trained on {seen:,} of the scored examples, which flatters it.")
+    is_own = any(scores.is_own for scores in scored)
+    if comparison.split == "validation" and is_own and not runs[0].settings.get("data.folds"):
         notes.append(
             "Checkpoints, and perhaps settings, were chosen on these same examples, which flatters "
             "the side that had more tries. `--split test` has no such bias."
         )
-    if len({scores.data for scores in scored}) > 1 and comparison.method != "resampled":
+    is_unsure = len({scores.data for scores in scored}) > 1 and not all(x.labels for x in scored)
+    if is_unsure and comparison.method != "resampled":
         notes.append(
             "The data differs. The scored inputs are the same, but their labels may not be."
         )
@@ -93,6 +106,17 @@ def list_caveats(comparison: Comparison) -> list[str]:
                 "not completed, or the other side lacks their split."
             )
     return [*notes, "No interval covers data that is unlike this data."]
+
+
+def _explain_mismatch(comparison: Comparison) -> str:
+    sides = comparison.baseline, comparison.variant
+    if not comparison.data and all(x.group.first.settings.get("data.folds") for x in sides):
+        return "different folds. Compare the same folds, of the same data and data.holdout_seed."
+    what = "the same inputs with different labels" if comparison.is_relabelled else ""
+    return (
+        f"{what or 'different examples'}. Score all their runs on the same unseen data with "
+        "`muster evaluate RUN data.path=DIR`, and compare with `--data DIR`."
+    )
 
 
 def _describe_direction(comparison: Comparison, difference: float) -> str:
@@ -111,5 +135,6 @@ def _explain(comparison: Comparison) -> str:
     if not lacking:
         return f"The metric {comparison.metric} keeps no per-example results."
     flags = [] if comparison.split == "validation" else ["--split", comparison.split]
+    flags += [f"data.path={comparison.data}"] if comparison.data else []
     commands = (shlex.join(["muster", "evaluate", path, *flags]) for path in lacking)
     return "To get per-example results, run:\n    " + "\n    ".join(commands)

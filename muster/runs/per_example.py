@@ -34,6 +34,7 @@ class ScoredExamples:
         count: The number of examples.
         ids: A hash of each one's content or path, if that is known.
         groups: A key that related examples share, if the run has held groups out.
+        labels: A hash of all their labels, whatever their order, if those are known.
     """
 
     prefix: str
@@ -41,6 +42,7 @@ class ScoredExamples:
     ids: np.ndarray | None = None
     groups: np.ndarray | None = None
     statistics: Sequence[Statistic] = ()
+    labels: str | None = None
 
 
 def write(path: AnyPath, step: int, tasks: Sequence[ScoredExamples]) -> None:

@@ -11,8 +11,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from muster.contracts import ConfigError, DataError
+from muster.data.holdout.splitter import HOLDOUT_KEYS
 from muster.engine import resume
 from muster.engine.callbacks import preemption
+from muster.registry import entries
 from muster.runs import trust
 from muster.runs.folder import RunFolder, keep_first_holdout
 from muster.sweep.finalists import add_final_trials
@@ -113,6 +115,8 @@ class Dispatcher:
             trial.status = "pending"
             raise resume.ChangedDataError(reply["error"])
         self._state.record_end(trial, reply["error"])
+        if reply.get("is_refused") and not self._study:
+            self._skip_repeats(trial)
         self._state.save_if_due()
         if self._study:
             self._study.tell(trial)
@@ -120,6 +124,13 @@ class Dispatcher:
             if warning not in self._warned:
                 self._warned.add(warning)
                 log.warning("Trial %d: %s", trial.number, warning)
+
+    def _skip_repeats(self, failed: TrialRecord) -> None:
+        """Fails a config's other seeds and folds, once two were refused for the same reason."""
+        repeats = [x for x in self._state.trials if x.config_params == failed.config_params]
+        if sum(x.error == failed.error and x.step is None for x in repeats) > 1:
+            for trial in (x for x in repeats if x.status == "pending"):
+                trial.status, trial.error = "failed", failed.error
 
 
 def _describe_data(config: Mapping[str, Any]) -> str:
@@ -129,7 +140,7 @@ def _describe_data(config: Mapping[str, Any]) -> str:
         data = {k: v for k, v in section["data"].items() if v not in (None, "auto")}
         task = {k: section["task"].get(k) for k in ("name", "loss", "metric")}  # They type labels.
         task = {k: v for k, v in task.items() if v not in (None, "auto", [])}
-        described.append(
-            [task, {k: v for k, v in data.items() if not k.startswith(("holdout", "fold"))}]
-        )
+        own = entries.find("data", data["name"]).own
+        unread = {*HOLDOUT_KEYS} - {"group", *own}
+        described.append([task, {k: v for k, v in data.items() if k not in unread}])
     return json.dumps(described, sort_keys=True)

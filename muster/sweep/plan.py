@@ -76,9 +76,7 @@ class SweepPlan:
         validated = {tuple(space.overrides_for(p)): _compose(composer, space, p) for p in checked}
         if any(x.sweep.to_dict() != first.sweep.to_dict() for x in validated.values()):
             raise ConfigError("The swept recipes differ in their search settings or sweep_dir.")
-        if any(
-            _count_open_folds(x.run) != _count_open_folds(first.run) for x in validated.values()
-        ):
+        if any(x.run.open_folds != first.run.open_folds for x in validated.values()):
             raise ConfigError("data.folds must be the same in all trials of a sweep.")
         objectives = _find_objectives(search, validated.values())
         if first.has_launcher_plugin and search.workers > 1 and not sampled:
@@ -92,12 +90,6 @@ class SweepPlan:
         return self.validated.get(tuple(lines)) or self.composer.compose(lines, sweeping=True)
 
 
-def _count_open_folds(config: RunConfig) -> int:
-    """Returns the number of folds that the sweep is to run, or 0 if the config names its own."""
-    data = config.data.settings
-    return int(data["folds"] or 0) if data["fold"] is None else 0
-
-
 def _add_repeats(space: SweepSpace, search: GridSearch, first: RunConfig) -> SweepSpace:
     if search.seeds > 1:
         if "seed" in space.swept:
@@ -105,7 +97,7 @@ def _add_repeats(space: SweepSpace, search: GridSearch, first: RunConfig) -> Swe
         if search.seeds > TRIALS.value:
             raise ConfigError(f"search.seeds={search.seeds}: too many. {TRIALS.advice}")
         space = space.repeat_over("seed", range(first.seed, first.seed + search.seeds))
-    if (folds := _count_open_folds(first)) > TRIALS.value:
+    if (folds := first.open_folds) > TRIALS.value:
         raise ConfigError(f"data.folds={folds}: too many. {TRIALS.advice}")
     return space.repeat_over("data.fold", range(folds)) if folds else space
 

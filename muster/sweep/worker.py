@@ -67,7 +67,7 @@ def _read_requests(requests: queue.SimpleQueue[str]) -> None:
 
 def run_trial(request: Mapping[str, Any], trial_cache: TrialCache) -> dict[str, Any]:
     collector, error = BufferingHandler(capacity=sys.maxsize), None
-    is_refused = is_up_to_date = False
+    is_refused = has_changed = is_up_to_date = False
     collector.setLevel(logging.WARNING)
     logging.getLogger("muster").addHandler(collector)
     print(f"--- {request['config']['run_dir']}", flush=True)
@@ -86,7 +86,8 @@ def run_trial(request: Mapping[str, Any], trial_cache: TrialCache) -> dict[str, 
             _load_tensorflow()
             train.train(config, request["origin"], _make_callbacks(request), trial_cache)
     except MusterError as expected:
-        error, is_refused = str(expected), isinstance(expected, ChangedDataError)
+        error, is_refused = str(expected), True
+        has_changed = isinstance(expected, ChangedDataError)
     except Exception as unexpected:
         traceback.print_exc()
         last_line = str(unexpected).strip().rpartition("\n")[2].strip()
@@ -94,8 +95,8 @@ def run_trial(request: Mapping[str, Any], trial_cache: TrialCache) -> dict[str, 
     logging.getLogger("muster").removeHandler(collector)
     sys.stdout.flush()
     warnings = [record.getMessage() for record in collector.buffer]
-    reply = {"error": error, "warnings": warnings, "data_has_changed": is_refused}
-    return reply | {"is_up_to_date": is_up_to_date}
+    reply = {"error": error, "warnings": warnings, "data_has_changed": has_changed}
+    return reply | {"is_refused": is_refused, "is_up_to_date": is_up_to_date}
 
 
 @cache

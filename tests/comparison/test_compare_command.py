@@ -154,6 +154,27 @@ def test_the_test_split_needs_an_evaluation_of_every_run(cli):
     )
 
 
+def test_other_data_is_used_only_when_it_is_named(cli):
+    for name, score in (("a", 0.5), ("b", 0.6)):
+        folder = make_run(f"runs/{name}", score, {"optimizer": name}, data=name)
+        for time, shift in (("1", 0.0), ("2", score)):  # The file has changed in between.
+            changes = {"data.path": str(Path("clinic").absolute())}
+            add_evaluation(folder, "train", {"AP": shift}, data=time, changes=changes, time=time)
+    assert "--data DIR" in compare(cli, "runs")[0]["verdict"]
+    (found,) = compare(cli, "runs", "--data", "./clinic/")
+    assert found["metrics"]["AP"]["difference"] == pytest.approx(0.1)
+    assert "evaluations/train-step-50" in found["evaluations"][0]
+    output = cli("compare", "runs", "--data", "clinic").out
+    assert "train of clinic" in output and "chosen on these same examples" not in output
+    assert "muster evaluate runs/b data.path=x" in cli("compare", "runs", "--data=x", status=2).err
+
+
+def test_sides_with_different_folds_are_told_to_compare_the_same_ones(cli):
+    make_fold("runs/a", 0.5, 0)
+    make_fold("runs/b", 0.6, 1, {"optimizer": "sgd"})
+    assert "Compare the same folds" in compare(cli, "runs")[0]["verdict"]
+
+
 def test_losses_of_different_kinds_are_not_compared(cli):
     for name in ("focal", "dice"):
         make_run(f"runs/{name}", 0.5, {"task.loss": name}, best_metrics={"AP": 0.5, "loss": 1.0})

@@ -16,7 +16,7 @@ def claims(monkeypatch):
     """Returns whether any variant is found to differ. A run is a score, or a row of booleans."""
     stored = {}
     monkeypatch.setattr(effects, "list_changes", lambda *_: [])
-    monkeypatch.setattr(scores, "list_scores", lambda run, _: [stored[run.path]])
+    monkeypatch.setattr(scores, "list_scores", lambda run, *_: [stored[run.path]])
 
     def make_run(name, seed, result):
         metrics = {"accuracy": float(np.mean(result))}

@@ -86,13 +86,14 @@ def make_fold(path, score, fold, settings=None, **options):
     return make_run(path, score, settings, launch=data, examples=sizes, **options)
 
 
-def add_evaluation(folder, split, metrics, *, step=50, data="pets", changes=None):
+def add_evaluation(folder, split, metrics, *, step=50, data="pets", changes=None, **more):
     """Saves a result as `muster evaluate` does."""
     config = folder.config()
     del config["data"]["holdout_method"]
     for key, value in (changes or {}).items():
         config[key.partition(".")[0]][key.partition(".")[2]] = value
     result = {"format": 1, "metrics": metrics, "data_fingerprint": data, "config": config}
+    result |= more
     name = f"{split}-step-{step}-{storage.hash_json(result)[:8]}"
     storage.write_json(folder.path / "evaluations" / name / "result.json", result)
 

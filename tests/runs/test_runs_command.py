@@ -40,12 +40,12 @@ def three_runs(cli):
 
 def test_the_table_says_which_was_best_and_why(cli, three_runs):
     lines = cli("runs").out.splitlines()
-    assert lines[0] == "Ranking by max AP on data pets"
+    assert lines[0] == "Ranking by max AP on pets"
     assert lines[1].split() == ["rank", "run", "status", "score", "step", "optimizer", RATE]
     assert lines[2].split() == ["1", "runs/b", "completed", "0.7000", "100", "adam", "0.01"]
     assert "Best: runs/b, AP 0.7000 at step 50." in lines
-    why = f"0.2000 better than runs/c, with optimizer=adam (not sgd), {RATE}=0.01 (not 0.001)."
-    assert why in lines
+    why = f"0.2000 higher than runs/c, with optimizer=adam (not sgd), {RATE}=0.01 (not 0.001)."
+    assert f"It scores {why}" in lines
 
 
 def test_settings_that_do_not_fit_the_terminal_wrap_below_their_row(cli, three_runs, monkeypatch):

@@ -106,8 +106,9 @@ def test_an_unsigned_sweep_gets_neither_plugins_nor_hydra_settings(
 ):
     def record_only(plan, path, origin, force=False):
         path.mkdir(exist_ok=True)
-        sweep_run.load_or_create_state(plan, path, origin).save()
-        return 0
+        (state := sweep_run.load_or_create_state(plan, path, origin)).save()
+        state.status = "completed"
+        return state, 0
 
     monkeypatch.setattr(sweep, "_run", record_only)
     argv = ["-m", "--plugin", plugin, "task=toy", "seed=0,1"]

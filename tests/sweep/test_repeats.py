@@ -14,12 +14,14 @@ from trained import refused
 
 import muster
 from muster.comparison.scores import list_scores
-from muster.runs.query import index
+from muster.config.compose import Composer
+from muster.runs.query import groups, index
 
 in_process = in_process_helper.in_process
 pytestmark = pytest.mark.usefixtures("in_process")
 
 RATE = "optimizer.learning_rate"
+TABLE = ["task=supervised", "data.path=table.npz", "trainer.steps=2"]
 
 
 def read_lines(path):
@@ -110,6 +112,8 @@ def test_the_finalists_fresh_seeds_alone_choose_the_winner(capsys):
     assert finals == [[1e-5, 1], [1e-5, 2], [0.05, 1], [0.05, 2]]
     assert sorted(sweep["best_trials"]) == [5, 6]
     assert f"best config: {RATE}=0.05" in capsys.readouterr().out
+    found = groups.group_runs(index.find_runs(["sweep"]))
+    assert [[run.trial.number for run in x.scored] for x in found] == [[3, 4], [1], [5, 6]]
 
 
 def test_a_config_that_diverges_on_one_fold_runs_no_more_of_them():
@@ -140,6 +144,46 @@ def test_a_setting_that_cannot_apply_is_refused(arguments, message, capsys):
     assert not list(Path().iterdir())
 
 
+def test_a_regression_with_no_metric_has_out_of_fold_predictions():
+    np.savez("table.npz", x=np.eye(12), y=np.arange(12) / 7)
+    table = muster.run_sweep(*TABLE, "data.folds=2", "sweep_dir=sweep")
+    lines = read_lines("sweep/out_of_fold/000.jsonl")
+    errors = [np.ravel(x["output"])[0] - x["truth"] for x in lines if x["fold"] == 0]
+    assert np.square(errors).mean() == pytest.approx(table.score[0], rel=1e-4)
+
+
+def test_folds_that_the_data_cannot_fill_are_not_all_tried(capsys):
+    np.savez("table.npz", x=np.eye(12), y=np.arange(12) / 7)
+    assert command(*TABLE, "data.folds=30", "sweep_dir=sweep") == 1
+    output = capsys.readouterr().out
+    assert output.count("--- /") == 2  # A worker starts each trial with such a line.
+    assert output.count("has only 12 different examples") == 3 and "and 27 more" in output
+
+
+def test_a_source_keeps_its_own_fold_and_folds(capsys):
+    @muster.register.data
+    def own(*, fold: int = 0, folds: str = "many"):
+        return np.eye(12), np.arange(12) / 7 + fold
+
+    @muster.register.data
+    def own_fold(*, fold: int = 0):
+        return own(fold=fold)
+
+    result = muster.train("task=supervised", "data=own", "data.fold=100", "trainer.steps=1")
+    assert (
+        result["metrics"]["loss"] > 5000
+        and not Path(result["run_dir"], "predictions.jsonl").exists()
+    )
+    assert "of its own" in refused(capsys, "task=supervised", "data=own_fold", "data.folds=2")
+    members = [
+        "task=multitask",
+        "task.members=[supervised,classification]",
+        "tasks.supervised.data=own",
+    ]
+    config = Composer().compose([*members, "tasks.supervised.data.fold=3"]).run
+    assert config.tasks["supervised"].data.settings["fold"] == 3
+
+
 def test_train_points_to_run_sweep():
     with pytest.raises(muster.ConfigError, match="run_sweep"):
         train_toy("data.folds=3")
@@ -151,7 +195,10 @@ def test_every_task_runs_a_fold_and_keeps_results_that_give_its_metrics(task):
     brief = ["trainer.steps=2", "trainer.eval_batch_size=64", "trainer.pictures=0", "run_dir=run"]
     small = [line for line in small_run(task) if "eval_batches" not in line]
     result = muster.train(*small, *brief, "data.folds=16", "data.fold=1")
-    assert len(read_lines("run/predictions.jsonl")) == result["examples"]["validation"]
+    lines = read_lines("run/predictions.jsonl")
+    assert len(lines) == result["examples"]["validation"]
+    if "objects" in lines[0]:
+        assert any(found.keys() == {"class", "box"} for x in lines for found in x["truth"])
     (scores,) = list_scores(index.find_runs(["run"])[0], "validation")
     assert {
         name for name, x in result["metrics"].items() if x is not None

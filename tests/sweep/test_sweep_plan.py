@@ -137,10 +137,11 @@ def test_ranking_averages_over_seeds_and_never_picks_a_broken_trial():
     for size, seed, score in [(1, 0, 0.1), (1, 1, 0.9), (2, 0, 0.3), (2, 1, 0.4), (3, 0, 0.6)]:
         finish_trial(state.add([], {"size": size, "seed": seed}), score)
     for status in ("diverged", "failed", "pruned"):
-        finish_trial(state.add([], {"size": 3, "seed": 9}), 0.0, status=status)
+        finish_trial(trial := state.add([], {"size": 3, "seed": 9}), 0.0, status=status)
+        trial.step = 1
     ranks = rank_configs(state.trials, state.goals)
-    assert [(rank.params["size"], rank.tried) for rank in ranks] == [(2, 2), (1, 2), (3, 4)]
-    assert (ranks[1].means, ranks[1].stdevs) == ([0.5], [pytest.approx(0.32**0.5)])
+    assert [(rank.params["size"], rank.planned) for rank in ranks] == [(2, 2), (1, 2), (3, 4)]
+    assert (ranks[1].means, ranks[1].list_scores()) == ([0.5], [0.1, 0.9])
     assert state.best().number == 0
 
 
@@ -148,7 +149,8 @@ def test_the_pareto_front():
     objectives = "search.objectives={mae:max,parameters:min}"
     state = make_state(make_plan("search=multi_objective", RATE, objectives))
     for scores in [(0.9, 100), (0.8, 50), (0.7, 60), (0.9, 120), (0.8, 50), (0.1, 10)]:
-        finish_trial(state.add([], {}), *scores)
+        finish_trial(trial := state.add([], {}), *scores)
+        trial.study_number = trial.number
     assert [trial.number for trial in state.pareto_front()] == [0, 1, 4, 5]
 
 

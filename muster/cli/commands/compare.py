@@ -31,14 +31,14 @@ def command(argv: list[str]) -> int:
     )
     parser.add_repeatable("--show", "METRICS", "extra metrics: AP/cat,AP/dog or 'AP/*'")
     split_help = "test uses the results of `muster evaluate --split test`"
-    parser.add_argument(
-        "--split", choices=("validation", "test"), default="validation", help=split_help
-    )
+    parser.add_argument("--split", choices=("validation", "test", "train"), help=split_help)
+    data_help = "use the results of `muster evaluate RUN data.path=PATH`, or of data=NAME"
+    parser.add_argument("--data", metavar="PATH", help=data_help)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     args = parser.read(argv)
     patterns = [pattern for text in args.show for pattern in text.split(",")]
     found = sides.find_sides(args.sides, vars(args)["in"])
-    comparisons = effects.compare(found, args.split, args.metric, patterns)
+    comparisons = effects.compare(found, args.split, args.metric, patterns, args.data)
     if args.json:
         print(
             to_json({"comparisons": list(map(_to_record, comparisons))}, indent=1).decode(), end=""
@@ -78,16 +78,17 @@ def _print_details(comparison: Comparison) -> None:
     if not comparison.effects:
         return
     repeats, all_effects = verdict.name_repeats(comparison), comparison.effects.values()
+    level = verdict.format_level(comparison)
     columns = {
-        comparison.split: list(comparison.effects),
+        " of ".join(filter(None, (comparison.split, comparison.data))): list(comparison.effects),
         "A": [format_metric(x.baseline) for x in all_effects],
         "B": [format_metric(x.variant) for x in all_effects],
         "B - A": [verdict.format_signed(x.difference) for x in all_effects],
-        "95% over examples": [
+        f"{level} over examples": [
             verdict.format_interval(x.over_examples and x.over_examples.interval)
             for x in all_effects
         ],
-        f"95% over {repeats}": [verdict.format_interval(x.over_runs) for x in all_effects],
+        f"{level} over {repeats}": [verdict.format_interval(x.over_runs) for x in all_effects],
     }
     columns = {title: cells for title, cells in columns.items() if any(cells)}
     console.table(list(zip(*columns.values(), strict=True)), list(columns))
@@ -117,6 +118,8 @@ def _to_record(comparison: Comparison) -> dict[str, Any]:
     return {
         **{key: {"name": x.name, "runs": [run.path for run in x.group.scored]} for key, x in named},
         "split": comparison.split,
+        "data": comparison.data,
+        "evaluations": [str(scores.folder) for side in comparison.scored for scores in side],
         "changes": [change._asdict() for change in comparison.changes],
         "confidence": 1 - comparison.alpha,
         "metrics": {name: describe(effect) for name, effect in comparison.effects.items()},

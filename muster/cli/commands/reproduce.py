@@ -106,7 +106,8 @@ def _locate_parents(run: RunSummary) -> list[str]:
             continue
         if not (path := Lineage([]).find(parent, run.path)):
             raise ConfigError(
-                f"{parent.key}: the run {parent.run} is gone, and {run.path} needs it."
+                f"{parent.key}: the run {parent.run} is gone, and {run.path} needs it. If it has "
+                "moved, put it or a link to it beside that run, or in runs/."
             )
         moved = storage.absolute(path) + value.removeprefix(parent.run)
         is_other = parent.launch_id and read_run(path, ["result.json"]).best_step != parent.step

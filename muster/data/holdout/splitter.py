@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,9 +40,13 @@ class Holdout:
     fold: int | None = None
 
     @classmethod
-    def from_settings(cls, settings: Mapping[str, Any]) -> Holdout:
-        """Reads a `data` section, which lacks the keys that are newer than its run."""
-        return cls(*(settings.get(key) for key in HOLDOUT_KEYS))  # type: ignore[arg-type]
+    def from_settings(cls, settings: Mapping[str, Any], own: Collection[str]) -> Holdout:
+        """Reads a `data` section, which lacks the keys that are newer than its run.
+
+        `own` are the source's own settings, which keep their meaning whatever their names.
+        """
+        names = zip(HOLDOUT_KEYS, vars(cls()), strict=True)
+        return cls(**{name: settings[k] for k, name in names if k in settings and k not in own})
 
 
 @dataclass(frozen=True, eq=False)

@@ -74,8 +74,9 @@ def standardise(
 
 def hold_out(config: TaskConfig, splitter: Splitter) -> dict[str, Examples]:
     """Returns the splits with the validation split that the settings ask for."""
+    holdout = Holdout.from_settings(config.data.settings, config.data.entry.own)
     with read_options.applying(make_options(config, None)):  # A group's table may need them.
-        splits = splitter.split(holdout := Holdout.from_settings(config.data.settings))
+        splits = splitter.split(holdout)
     splitter.explain(holdout, splits)
     return splits
 
@@ -96,7 +97,10 @@ def make_options(config: TaskConfig, known: DataSpec | None) -> ReadOptions:
 
 def source_key(config: TaskConfig) -> str:
     """Returns a text that is the same for tasks that read the same data."""
-    unread = {*HOLDOUT_KEYS} - {"group"}  # An array of groups is no feature.
+    unread = {*HOLDOUT_KEYS} - {
+        "group",
+        *config.data.entry.own,
+    }  # An array of groups is no feature.
     settings = {key: value for key, value in config.data.to_dict().items() if key not in unread}
     return json.dumps([settings, make_options(config, None).implied_label_type])
 

@@ -58,8 +58,9 @@ def read_trained(run: RunFolder, bundles: Mapping[str | None, TaskBundle]) -> Re
     with suppress(MusterError, KeyError):
         config, by_fingerprint = run.config(), {b.data.fingerprint: b for b in bundles.values()}
         for name, section in (config.get("tasks") or {None: config}).items():
-            splitter, data = by_fingerprint[run.data(name).fingerprint].splitter, section["data"]
-            train = splitter.split(Holdout.from_settings(data))["train"]
+            bundle = by_fingerprint[run.data(name).fingerprint]
+            splitter, own = bundle.splitter, bundle.config.data.entry.own
+            train = splitter.split(Holdout.from_settings(section["data"], own))["train"]
             splitter.identify(train, may_read=train is not splitter.splits["train"])
             if record := _describe(splitter, train):
                 records[f"{name}/train" if name else "train"] = record

@@ -114,7 +114,8 @@ class _TaskEvaluator:
         self._losses: dict[str, _LossSums] = {}
         self._described_split = split if experiment.is_fold else None
         self.predictions: list[dict[str, Any]] = []
-        self._postprocesses = bool(self._metrics[split] or self._pictures)
+        predicts = experiment.is_fold and type(self._task).postprocess is not Task.postprocess
+        self._postprocesses = bool(self._metrics[split] or self._pictures or predicts)
         self._step = tracing.to_graph(self._distributed_step, runtime)
 
     def evaluate(

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 
+import numpy as np
+
 from muster.contracts import ConfigError
 from muster.data.holdout.identity import hash_all
 from muster.engine.evaluation.evaluator import Evaluator
+from muster.engine.evaluation.predictions import describe_truth
 from muster.engine.experiment import Experiment
+from muster.engine.task_bundle import TaskBundle
+from muster.runs import storage
 from muster.runs.per_example import KINDS, ScoredExamples
 
 
@@ -21,8 +26,18 @@ def identify(experiment: Experiment, split: str) -> list[ScoredExamples]:
             ids = hash_all(names)
         groups = splitter.find_held_groups(bundle.holdout) if split == "validation" else None
         ids, groups = (None if x is None else x[:count] for x in (ids, groups))
-        found.append(ScoredExamples(bundle.prefix, count, ids, groups))
+        labels = None if ids is None else _hash_labels(bundle, split, ids)
+        found.append(ScoredExamples(bundle.prefix, count, ids, groups, labels=labels))
     return found
+
+
+def _hash_labels(bundle: TaskBundle, split: str, ids: np.ndarray) -> str | None:
+    lines = []
+    for index, content in enumerate(ids.tolist()):
+        if not (truth := describe_truth(bundle.splits[split][index], bundle.spec)):
+            return None
+        lines.append(f"{content} {truth}")
+    return storage.hash_json(sorted(lines))
 
 
 def add_statistics(tasks: list[ScoredExamples], evaluator: Evaluator) -> list[ScoredExamples]:

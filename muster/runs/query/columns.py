@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -71,7 +72,8 @@ def resolve(name: str, known: Sequence[str], flag: str) -> str:
     for column in (name, BEST_PREFIX + name, name.removesuffix(".name")):
         if column in known:
             return column
-    hint = suggest(name, [column.removeprefix(BEST_PREFIX) for column in known])
+    spelt_out = re.sub(r"\blr$", "learning_rate", name)
+    hint = suggest(spelt_out, [column.removeprefix(BEST_PREFIX) for column in known])
     raise ConfigError(
         f"{flag}: no run has a column {name!r}.{hint}\n"
         f"  Columns: {', '.join(FIXED)}, any setting, {'NAME, '.join(PREFIXES)}NAME"

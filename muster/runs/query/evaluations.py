@@ -30,6 +30,7 @@ class SavedEvaluation(NamedTuple):
     Attributes:
         is_on_own_data: Whether it read the data that the run was trained with, split the same way.
         settings: Its config, by command-line key.
+        trained_on: How many of its examples the run has trained on, if that is known.
     """
 
     folder: AnyPath
@@ -37,16 +38,24 @@ class SavedEvaluation(NamedTuple):
     fingerprint: str
     is_on_own_data: bool
     settings: dict[str, Any]
+    trained_on: int | None
+    time: str
 
 
 class _Result(msgspec.Struct):
     metrics: dict[str, Any]
     data_fingerprint: str
     config: dict[str, Any]
+    trained_on: int | None = None
+    time: str = ""
 
 
-def list_matching(run: RunSummary, split: str) -> Iterator[SavedEvaluation]:
-    """Yields the evaluations of the best checkpoint that changed none of the task's settings."""
+def list_matching(run: RunSummary, split: str) -> list[SavedEvaluation]:
+    """Returns those of the best checkpoint that changed no setting of the task, newest first."""
+    return sorted(_read_matching(run, split), key=lambda saved: saved.time, reverse=True)
+
+
+def _read_matching(run: RunSummary, split: str) -> Iterator[SavedEvaluation]:
     root, names = run.folder.path / FOLDER, []
     with suppress(OSError):
         names = storage.list_names(root)
@@ -64,5 +73,6 @@ def list_matching(run: RunSummary, split: str) -> Iterator[SavedEvaluation]:
             changed = [x for x in changed if _DATA_KEY.match(x) and x != "data.path"]
             is_own = not changed and (is_multitask or result.data_fingerprint == run.fingerprint)
             yield SavedEvaluation(
-                root / name, result.metrics, result.data_fingerprint, is_own, used
+                *(root / name, result.metrics, result.data_fingerprint, is_own, used),
+                *(result.trained_on, result.time),
             )

@@ -106,7 +106,14 @@ def group_runs(runs: Iterable[RunSummary]) -> list[Group]:
         parents = [parent.weights_sha256 for parent in run.parents]
         code = run.muster_code, sorted(run.code.items())
         groups[repr([read_config(run), code, parents, rankings.name_family(run)])].append(run)
-    return list(map(Group, groups.values()))
+    return [Group(_drop_selecting_runs(runs)) for runs in groups.values()]
+
+
+def _drop_selecting_runs(runs: list[RunSummary]) -> list[RunSummary]:
+    """A finalist was chosen for its earlier scores, so only its fresh seeds count."""
+    finals = [run for run in runs if run.trial and run.trial.final]
+    sweeps = {run.sweep for run in finals if run.status == "completed"}
+    return [run for run in runs if run.sweep not in sweeps or run in finals]
 
 
 def read_config(run: RunSummary) -> dict[str, Any]:

@@ -72,8 +72,8 @@ def find_best_trials(reference: str) -> list[str]:
         )
     if not sweep.best_trials:
         raise ConfigError(
-            f"{reference}: no trial is the best, since none has completed or they were scored in "
-            f"different ways. See `muster runs {sweep.path}`."
+            f"{reference}: no trial is the best, since no config has completed all of its runs, or "
+            f"they were scored in different ways. See `muster runs {sweep.path}`."
         )
     if sweep.status != "completed":
         log.warning("%s: the sweep is %s, so its best may yet change.", reference, sweep.status)

@@ -106,10 +106,12 @@ def select(
     return Selection(runs, matching, requested, by_score, no_match)
 
 
-def filter_runs(runs: Sequence[RunSummary], conditions: Sequence[str]) -> list[RunSummary]:
+def filter_runs(
+    runs: Sequence[RunSummary], conditions: Sequence[str], flag: str = "--where "
+) -> list[RunSummary]:
     """Returns the runs that meet all of these `--where` conditions."""
     known = columns.all_columns(runs)
-    tests = [_parse_condition(text, runs, known) for text in conditions]
+    tests = [_parse_condition(text, runs, known, flag + text) for text in conditions]
     return [run for run in runs if all(test(run) for test in tests)]
 
 
@@ -138,14 +140,13 @@ def _sort_by(runs: list[T], get: Callable[[T], Any], reverse: bool) -> list[T]:
 
 
 def _parse_condition(
-    text: str, runs: Sequence[RunSummary], known: Sequence[str]
+    text: str, runs: Sequence[RunSummary], known: Sequence[str], flag: str
 ) -> Callable[[RunSummary], bool]:
     """Parses a `--where` condition on `runs`, such as `optimizer=adam,sgd` or `score>0.5`."""
-    flag = f"--where {text}"
     if not (parts := _CONDITION.fullmatch(text)):
         raise ConfigError(
             f"{flag}: expected a column, one of = != < <= > >=, and a value. "
-            "Quote it for the shell: --where 'score>0.5'"
+            f"Quote it for the shell: {flag.removesuffix(text)}'score>0.5'"
         )
     name, symbol, operand = parts.groups()
     column = columns.resolve(name, known, flag)

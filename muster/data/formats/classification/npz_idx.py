@@ -85,7 +85,8 @@ def read(path: Path, files: Sequence[Path] | None = None) -> ArraySet | None:
             else:
                 raise DataError(
                     f"{file}: cannot tell what the array {key!r} is. Name arrays x_train, y_train, "
-                    "x_val, y_val, x_test, y_test (or only x and y) and classes."
+                    "x_val, y_val, x_test, y_test (or only x and y) and classes. "
+                    f"If it says which examples belong together, set data.group={key}."
                 )
     for split, arrays in splits.items():
         lengths = {role: len(array) if array.ndim else 0 for role, array in arrays.items()}
