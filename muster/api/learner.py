@@ -203,9 +203,10 @@ def _compose(argv: Sequence[str]) -> RunConfig:
     composed = arguments.make_composer(args).compose(args.overrides)
     if task := composed.choices.get("task"):
         raise ConfigError(f"The recipe chooses task={task}, but a learner's caller is its task.")
-    config = composed.config | {"reuse": composed.run.reuse}
+    config = composed.config
     chosen = {group: {"name": config[group]["name"]} for group in entries.RUN_GROUPS}
     defaults, flat = dict(keys.complete(chosen)), keys.flatten(config)
+    flat["reuse"] = composed.run.reuse
     defaults = defaults.pop("") | keys.flatten(defaults)
     for key in _LOOP_KEYS.split():
         if flat[key] != defaults[key]:
