@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from muster import DataSpec, keras
+from muster import DataSpec, keras, register
 
 
 class _BuildOnCall(abc.ABCMeta):
@@ -29,3 +30,10 @@ class ModelBuilder(metaclass=_BuildOnCall):
     @abc.abstractmethod
     def build(self) -> keras.Model:
         """Builds the Keras model."""
+
+
+def register_preset(base: type, name: str, summary: str, defaults: Mapping[str, Any]) -> None:
+    """Registers a model with other defaults. Those for keys that a run lacks go unused."""
+    members = {"__doc__": summary, "__module__": base.__module__}
+    preset: type = dataclass(frozen=True, kw_only=True)(type(name, (base,), members))
+    register.model(name=name, defaults=defaults, inherit=True)(preset)

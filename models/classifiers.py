@@ -1,19 +1,13 @@
-"""Classifiers: an MLP, a small convolutional network, and a head on any backbone."""
+"""Classifiers to train from scratch: an MLP, and a small convolutional network."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from muster import ConfigError, DataSpec, Facts, keras, register, tf
-from muster.bounds import Decay, Positive, PositiveInt
-from muster.models import backbones
+from muster.bounds import Decay, PositiveInt
 from muster.models.blocks import batch_norm, small_dense, standardise_images
-from muster.models.pretrained import Source
-
-_MIN_SIDE = 32  # A backbone halves its input five times.
 
 
 @register.model
@@ -64,51 +58,8 @@ def convnet(spec: DataSpec, /, *, width: PositiveInt = 24, dropout: Decay = 0.2)
             x = conv(conv(x, channels, 1, f"{name}.0"), channels, 1, f"{name}.1")
             x = keras.layers.MaxPool2D(padding="same", name=f"{name}.pool")(x)
         stage += 1
-    return _add_head(inputs, keras.layers.Flatten(name="flatten")(x), spec, dropout)
-
-
-@register.model(defaults={"trainer.steps": 300, "trainer.batch_size": 16, "trainer.log_every": 25})
-def image_classifier(
-    spec: DataSpec,
-    /,
-    *,
-    backbone: backbones.Name = "resnet10_slim",
-    pretrained: Source | None = None,
-    frozen_level: backbones.Level = 0,
-    frozen_batch_norm: bool = False,
-    backbone_lr_scale: Positive = 1.0,
-    dropout: Decay = 0.0,
-) -> keras.Model:
-    """Any backbone, global average pooling and a dense layer. The presets are pretrained ResNets.
-
-    Args:
-        backbone: The feature extractor. See `muster list backbone`.
-        pretrained: Weights to fine-tune. For a ResNet, a timm model on the Hugging Face hub or a
-            safetensors file. For a Keras application, `imagenet` or an .h5 file.
-        frozen_level: Freezes the backbone up to this level: 1 is the stem, and 5 is all of it.
-        frozen_batch_norm: Freezes the backbone's batch norm layers, which suits small batches.
-        backbone_lr_scale: Learning rate multiplier for the backbone.
-        dropout: Dropout rate before the output layer.
-    """
-    inputs, x = image_input(spec, "image_classifier", partial(backbones.standardise_for, backbone))
-    if pretrained and Facts.of(spec).pixels is False:
-        raise ConfigError("model.pretrained: the weights need 8-bit images, and the data has none.")
-    if (short := min(spec.input_shape[:2])) < _MIN_SIDE:
-        height, width = (math.ceil(side * _MIN_SIDE / short) for side in spec.input_shape[:2])
-        x = keras.layers.Resizing(height, width, name="enlarge")(x)
-    features = backbones.build_backbone(backbone, inputs, x, frozen_level, frozen_batch_norm)
-    pooled = keras.layers.GlobalAveragePooling2D(name="pool")(features[max(features)])
-    model = _add_head(inputs, pooled, spec, dropout)
-    backbones.attach_pretrained_weights(model, backbone, pretrained)
-    if pretrained and len(spec.classes) == 1000 and not _has_imagenet_order(spec):
-        load = model.pretrained_weights
-        model.pretrained_weights = lambda: {
-            k: v for k, v in load().items() if "classifier/" not in k
-        }
-    names = (x.name.rpartition(":")[0] for x in keras.Model(inputs, pooled).weights)
-    others = [f"^{re.escape(name)}$" for name in names if not name.startswith("backbone/")]
-    model.lr_scale = lambda: {"|".join(["^backbone/", *others]): backbone_lr_scale}
-    return model
+    x = keras.layers.Flatten(name="flatten")(x)
+    return keras.Model(inputs, build_head(len(spec.classes), dropout)(x))
 
 
 def image_input(
@@ -124,12 +75,8 @@ def image_input(
     return inputs, inputs if Facts.of(spec).pixels is False else standardise(inputs)
 
 
-def _has_imagenet_order(spec: DataSpec) -> bool:
-    """A published head has no names: its classes are ImageNet's, in the order of their ids."""
-    are_ids = all(re.match(r"n\d{8}|\d+$", name) for name in spec.classes)
-    return are_ids or bool(spec.class_ids)
-
-
-def _add_head(inputs: tf.Tensor, x: tf.Tensor, spec: DataSpec, dropout: float) -> keras.Model:
-    x = keras.layers.Dropout(dropout, name="classifier_dropout")(x)
-    return keras.Model(inputs, small_dense(len(spec.classes), "classifier")(x))
+def build_head(classes: int, dropout: float) -> Callable[..., tf.Tensor]:
+    """Returns a function from features to logits."""
+    drop = keras.layers.Dropout(dropout, name="classifier_dropout")
+    dense = small_dense(classes, "classifier")
+    return lambda features, **options: dense(drop(features, **options))

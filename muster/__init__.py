@@ -35,6 +35,7 @@ from muster.contracts import (
     next_seed,
     tf,
 )
+from muster.contracts.detection import DetectionObjective
 from muster.contracts.errors import suggest, truncate_list
 from muster.contracts.facts import Facts
 from muster.contracts.features import Features
@@ -62,6 +63,7 @@ __all__ = [
     "Data",
     "DataError",
     "DataSpec",
+    "DetectionObjective",
     "Driver",
     "Example",
     "Examples",

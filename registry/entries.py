@@ -59,6 +59,10 @@ _OPTIONS = {
 }
 # A release may add a built-in part whose name a plug-in has long used. The plug-in keeps it.
 _REPLACEABLE = set(PARTS) - {"backbone", "operation"}
+_NEWER_NAMES = re.compile(
+    r"(model|backbone)/(vit|dinov2_|convnext_|mobilenetv3_|timm_|keras_hub|detr|anchor_free).*"
+    r"|model/efficientnet_b0|experiment/finetune_.*"
+)
 
 
 @dataclass(frozen=True)
@@ -142,6 +146,11 @@ def find_part(kind: str, name: str) -> Entry | None:
     return _table[kind].get(name) or _table[kind].get(re.sub(r"-\d+$", "", name))
 
 
+def is_replaceable(kind: str, name: str) -> bool:
+    """Returns whether a user's component, preset or recipe wins over a built-in one of its name."""
+    return kind in _REPLACEABLE or bool(_NEWER_NAMES.fullmatch(f"{kind}/{name}"))
+
+
 def add(
     kind: str,
     target: Callable[..., Any],
@@ -159,7 +168,7 @@ def add(
     earlier = _table[kind].get(name)
     identity = attrgetter("__module__", "__qualname__")
     if earlier and identity(earlier.target) != identity(target):
-        if kind not in _REPLACEABLE or earlier.is_built_in == entry.is_built_in:
+        if not is_replaceable(kind, name) or earlier.is_built_in == entry.is_built_in:
             raise ConfigError(
                 f"Two components are registered as the {kind} {name!r}:\n"
                 f"  {earlier.location}\n  {entry.location}\n"

@@ -113,7 +113,8 @@ def complete(
 
     In rising precedence, a value comes from the signature, the task's `defaults`, other entries'
     `defaults`, a recorded run, YAML files, and the command line. If a length is set both in steps
-    and in epochs, the one with lower precedence becomes null.
+    and in epochs, the one with lower precedence becomes null. A value such as a hub model's name
+    may stand for others, which rank just below it.
 
     Args:
         composed: The values that YAML files and the command line have set.
@@ -131,9 +132,13 @@ def complete(
     from_run = flatten(_recorded_defaults(recorded or {}, choices))
     stack = [
         *({k: _escape_interpolation(v) for k, v in x.items()} for x in (*defaults, from_run)),
+    ]
+    imply: Any = getattr(choices["model"].target, "imply_settings", lambda _: {})
+    for given in (
         {key: value for key, value in flat.items() if key not in overridden},
         {key: flat[key] for key in overridden if key in flat} | dict(nested or {}),
-    ]
+    ):
+        stack += [{key: x for key, x in imply(given).items() if key in known}, given]
     top = [{k: v for k, v in x.items() if str(k).partition(".")[0] not in GROUPS} for x in stack]
     yield "", layers.merge(TOP_LEVEL_ENTRY, "", top, _escape_interpolation)
     for group, entry in choices.items():

@@ -1,5 +1,5 @@
-"""Object detectors: RetinaNet, EfficientDet, Mask R-CNN and Panoptic FPN."""
+"""Object detectors: RetinaNet, EfficientDet, an anchor-free one, DETR, and the two-stage ones."""
 
-from muster.models.detection import one_stage, two_stage
+from muster.models.detection import anchor_free, detr, one_stage, two_stage
 
-__all__ = ["one_stage", "two_stage"]
+__all__ = ["anchor_free", "detr", "one_stage", "two_stage"]

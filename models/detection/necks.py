@@ -8,8 +8,8 @@ from typing import Literal
 
 from muster import keras, register, tf
 from muster.bounds import PositiveInt
+from muster.models.backbones.resnet import Pyramid
 from muster.models.blocks import batch_norm, separable_conv, upsample_like
-from muster.models.resnet import Pyramid
 
 
 @register.neck

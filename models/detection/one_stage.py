@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from itertools import product
 from typing import ClassVar
@@ -10,9 +9,16 @@ from typing import ClassVar
 from muster import DataSpec, keras, register, tf
 from muster.bounds import Natural
 from muster.data.structures.masks import thing_classes
-from muster.models.blocks import batch_norm, separable_conv
-from muster.models.detection.base import ClassAxes, Detector, Neck
-from muster.models.resnet import Pyramid
+from muster.models.backbones.resnet import Pyramid
+from muster.models.blocks import separable_conv
+from muster.models.detection.base import (
+    PRIOR_LOGIT,
+    ClassAxes,
+    Detector,
+    Neck,
+    apply_tower,
+    head_conv,
+)
 
 
 @register.model(name="retinanet")
@@ -30,8 +36,7 @@ class RetinaNet(Detector):
 
     def build(self) -> keras.Model:
         images, pyramid = self.build_pyramid()
-        # A prior probability of 0.01 keeps background anchors from dominating the first steps.
-        scores = self._head(pyramid, len(thing_classes(self.spec)), -math.log(99), "class_head")
+        scores = self._head(pyramid, len(thing_classes(self.spec)), PRIOR_LOGIT, "class_head")
         outputs = {"scores": scores, "boxes": self._head(pyramid, 4, 0.0, "box_head")}
         model = keras.Model(images, outputs, name=type(self).__name__.lower())
         return self.attach_anchors_and_weights(model)
@@ -42,28 +47,14 @@ class RetinaNet(Detector):
         return {r"^class_head/output/(pointwise_kernel|kernel|bias)$": (-1, outputs)}
 
     def _head(self, pyramid: Pyramid, values: int, bias: float, name: str) -> tf.Tensor:
-        """The levels share the convolutions, but each has its own batch normalisation."""
         convs = [self._conv(self.channels, None, f"{name}/conv{i}") for i in range(self.head_depth)]
-        maps = {}
-        for level, x in pyramid.items():
-            for i, conv in enumerate(convs):
-                x = batch_norm(f"{name}/bn{i}.level{level}")(conv(x))
-                x = keras.layers.Activation(self.activation, name=f"{name}/act{i}.level{level}")(x)
-            maps[level] = x
+        maps = apply_tower(pyramid, convs, self.activation, name)
         return self.per_anchor_output(
             maps, values, lambda width: self._conv(width, bias, f"{name}/output"), name
         )
 
     def _conv(self, channels: int, bias: float | None, name: str) -> keras.layers.Layer:
-        return keras.layers.Conv2D(
-            channels,
-            3,
-            padding="same",
-            use_bias=bias is not None,
-            kernel_initializer=keras.initializers.RandomNormal(stddev=0.01),
-            bias_initializer=keras.initializers.Constant(bias or 0.0),
-            name=name,
-        )
+        return head_conv(channels, bias, name)
 
 
 @register.model(name="efficientdet", defaults={"trainer.steps": 1200})

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 from muster import ConfigError, DataSpec, Facts, keras, register, tf
 from muster.bounds import Natural, Positive, PositiveInt
 from muster.data.structures.masks import SEMANTIC_OFFSET, stuff_classes, thing_classes
+from muster.models.backbones.resnet import Pyramid
 from muster.models.blocks import upsample_like
 from muster.models.detection.base import ClassAxes, Detector, HasAnchors, MinLevel
-from muster.models.resnet import Pyramid
 
 log = logging.getLogger("muster")
 

@@ -119,10 +119,12 @@ class Composer:
                 "file, use --config-path.",
                 self.folders[-1] / "config.yaml",
             )
+        replaced = {}
         for folder, group in product(self.folders[1:], keys.CHOICES):
             for file in (folder / group).glob("*.yaml"):
                 self._check_unique(group, file.stem)
-        self.hydra = Hydra("muster", loader.Loader(search_path, recorded))
+                replaced[BUILT_IN / group / file.name] = file
+        self.hydra = Hydra("muster", loader.Loader(search_path, recorded, replaced))
 
     def options(self, group: str) -> list[str]:
         """Returns the names of a group's entries and presets."""
@@ -204,10 +206,12 @@ class Composer:
 
     def _check_unique(self, group: str, name: str) -> None:
         """Rejects two options with the same name, of which Hydra would silently take the first."""
-        files = [folder / group / f"{name}.yaml" for folder in self.folders]
+        gives_way = entries.is_replaceable(group, name)
+        files = [folder / group / f"{name}.yaml" for folder in self.folders[gives_way:]]
         locations = [os.path.realpath(file) for file in files if file.exists()]
-        if group in entries.GROUPS and name in entries.of_kind(group):
-            locations.append(entries.find(group, name).location)
+        entry = entries.of_kind(group).get(name) if group in entries.GROUPS else None
+        if entry and not (gives_way and entry.is_built_in):
+            locations.append(entry.location)
         if len(set(locations)) > 1:
             raise ConfigError(
                 f"{group}={name} is defined twice. Rename your file.\n  " + "\n  ".join(locations)

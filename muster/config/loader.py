@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from hydra.core.config_search_path import ConfigSearchPath
@@ -51,8 +52,17 @@ def _option_node(entry: Entry) -> dict[str, Any]:
 class Loader(ConfigLoader):
     """Completes the composed config with the default values of the chosen entries."""
 
-    def __init__(self, search_path: ConfigSearchPath, recorded: Mapping[str, Any] | None) -> None:
-        super().__init__(search_path, read_config_file)
+    def __init__(
+        self,
+        search_path: ConfigSearchPath,
+        recorded: Mapping[str, Any] | None,
+        replaced: Mapping[Path, Path],
+    ) -> None:
+        """`replaced` has the user's files that stand in for built-in ones."""
+        for path in replaced:  # Hydra would take an entry of the same name for the file's schema.
+            ConfigStore.instance().repo.get(path.parent.name, {}).pop(path.name, None)
+        real = {path.resolve(): own for path, own in replaced.items()}
+        super().__init__(search_path, lambda path: read_config_file(real.get(path.resolve(), path)))
         self._recorded = recorded
 
     def load_configuration(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from muster.config.named_runs import NamedRun
@@ -20,11 +20,12 @@ _TOP_LEVEL = [x.name for x in fields(RunSettings) if x.name not in ("sweep_dir",
 
 @dataclass(frozen=True, kw_only=True)
 class TaskConfig(SubtaskSettings):
-    """One task with its model and its data source."""
+    """One task with its model and its data source. `trains` is false under `trainer.steps=0`."""
 
     task: Component
     model: Component
     data: Component
+    trains: bool = True
 
     @classmethod
     def from_dict(cls, section: Mapping[str, Any]) -> TaskConfig:
@@ -74,7 +75,9 @@ class RunConfig(RunSettings):
     @property
     def tasks(self) -> Mapping[TaskName, TaskConfig]:
         """The members of a multitask run, or else the only task."""
-        return self.members or {None: TaskConfig(task=self.task, model=self.model, data=self.data)}
+        tasks = self.members or {None: TaskConfig(task=self.task, model=self.model, data=self.data)}
+        trains = self.trainer.settings["steps"] != 0
+        return {name: replace(task, trains=trains) for name, task in tasks.items()}
 
     @property
     def open_folds(self) -> int:

@@ -26,6 +26,7 @@ class Facts:
         class_counts: The number of training examples of each class.
         fields: The dtype and shape of each field of a `task=supervised` example.
         max_objects: The largest number of objects in one image.
+        max_short_side: The most pixels that an image's shorter side has in the input.
         mirrors: Whether a horizontal flip keeps the labels valid. The default is true.
         masks: Whether a two-stage detector has a mask head. The default is true.
         stuff: The names of the panoptic classes that have no instances.
@@ -43,6 +44,7 @@ class Facts:
     class_counts: Sequence[float] | None = None
     fields: Mapping[str, Any] | None = None
     max_objects: int | None = None
+    max_short_side: int | None = None
     mirrors: bool | None = None
     masks: bool | None = None
     stuff: Sequence[str] | None = None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import ClassVar, Literal, Protocol, runtime_checkable
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -75,3 +75,35 @@ class HasClassOutputs(Protocol):
 
         The spec may be another run's. Positions of the same name mean the same in both.
         """
+
+
+@runtime_checkable
+class HasAdapters(Protocol):
+    """A model with adapters, such as LoRA's."""
+
+    def merge_adapters(self) -> None:
+        """Adds them to the weights that they adapt, and removes them. An export calls this."""
+
+
+@runtime_checkable
+class ReusesFeatures(Protocol):
+    """A task that can train on stored features, which examples then have as `frozen_features`."""
+
+    def find_feature_extractor(self, model: Any) -> Callable[[Any], Any] | None:
+        """Returns a function from an evaluation batch to its features, if those never change."""
+
+
+@runtime_checkable
+class PredictsOnTiles(Protocol):
+    """A task that may score an example in parts. Its `postprocess` gives the index as labels."""
+
+    @property
+    def is_tiled(self) -> bool: ...
+
+    def list_tiles(self, example: Example, spec: DataSpec) -> Sequence[Any]:
+        """Returns the values for the field `tile`, with each of which the example is prepared."""
+
+    def merge_tiles(
+        self, example: Example, spec: DataSpec, tiles: Sequence[Any], predictions: Sequence[Any], /
+    ) -> Mapping[str, np.ndarray]:
+        """Returns the example's row of predictions, from those of its tiles."""

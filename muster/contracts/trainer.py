@@ -45,8 +45,10 @@ class Trainer:
     A subclass with settings must be a `@dataclass(frozen=True, kw_only=True)` too.
 
     Args:
-        steps: Number of training steps (optimizer updates).
+        steps: Number of training steps (optimizer updates). 0 only scores the starting weights.
         epochs: Number of passes over the training data, in place of `steps`.
+        step_limits: The fewest and the most steps that `epochs` may come to, as [min,max]. A
+            recipe's give way to a length that you set.
         batch_size: Global batch size, which is divided among the replicas.
         accumulate: Gradient accumulation: the number of batches that make one update.
         steps_per_loop: The most steps that run in one `tf.while_loop`, without the host. `auto`
@@ -96,8 +98,9 @@ class Trainer:
             See `muster list callback`.
     """
 
-    steps: PositiveInt | None = 1000
+    steps: Natural | None = 1000
     epochs: Positive | None = None
+    step_limits: tuple[PositiveInt, PositiveInt] | None = None
     batch_size: PositiveInt = 32
     accumulate: PositiveInt = 1
     steps_per_loop: PositiveInt | Literal["auto"] = "auto"
@@ -143,6 +146,8 @@ class Trainer:
     def __post_init__(self) -> None:
         if self.steps is None and self.epochs is None:
             raise ConfigError("trainer.steps=null: set trainer.steps or trainer.epochs.")
+        if self.step_limits and self.step_limits[0] > self.step_limits[1]:
+            raise ConfigError(f"trainer.step_limits={list(self.step_limits)}: expected [min,max].")
         if self.eager and self.xla is True:
             raise ConfigError("trainer.xla=true: an eager step is not compiled. Drop one of them.")
         if isinstance(self.profile, tuple) and self.profile[0] > self.profile[1]:
@@ -152,6 +157,7 @@ class Trainer:
             "average=ema": (self.average == "ema", ["ema_decay", "ema_dynamic"]),
             "average=swa": (self.average == "swa", ["swa_every", "swa_batches"]),
             "lookahead=true": (self.lookahead, ["lookahead_every", "lookahead_rate"]),
+            "epochs": (self.epochs is not None, ["step_limits"]),
             "patience": (self.patience is not None, ["min_delta"]),
             "l2": (self.l2 > 0, ["l2_exclude"]),
             "warm_start": (self.warm_start is not None, ["warm_start_only"]),

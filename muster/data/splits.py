@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from muster.contracts import ConfigError, DataError, Example, Examples
 
+FROZEN_FEATURES = "frozen_features"
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validate", "validation"), "validation"),
@@ -75,6 +77,21 @@ class Subset:
 
     def __getitem__(self, index: int) -> Example:
         return self.examples[int(self.indices[index])]
+
+
+@dataclass(frozen=True)
+class WithFeatures:
+    """A split whose examples have their features. One that could not be read has none."""
+
+    examples: Examples
+    features: Mapping[int, np.ndarray]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: int) -> Example:
+        known = {FROZEN_FEATURES: self.features[index]} if index in self.features else {}
+        return {**self.examples[index], **known}
 
 
 class Mixture:

@@ -24,7 +24,8 @@ def dry_run(experiment: Experiment, state: TrainState, driver: Driver) -> None:
     if trainer.log_inputs:
         for arrays, _, _ in state.train_step.template["train"].values():
             _check_images(arrays["input"].shape[3:] if "input" in arrays else (), experiment)
-    trace_steps(experiment, state, driver)
+    if experiment.steps:
+        trace_steps(experiment, state, driver)
 
     monitor = experiment.monitor
     built_in = all(

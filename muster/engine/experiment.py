@@ -102,7 +102,11 @@ class Experiment:
                 "trainer.epochs: the size of the training data is unknown. Set trainer.steps, or "
                 "end the tf.data.Dataset with `assert_cardinality` and no `repeat`."
             )
-        return self.trainer.steps or ceil_steps((self.trainer.epochs or 0) * self.steps_per_epoch)
+        if self.trainer.steps is not None:
+            return self.trainer.steps
+        steps = ceil_steps((self.trainer.epochs or 0) * self.steps_per_epoch)
+        fewest, most = self.trainer.step_limits or (steps, steps)
+        return min(max(steps, fewest), most)
 
     @cached_property
     def scores(self) -> dict[str, str]:

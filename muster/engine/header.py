@@ -23,9 +23,11 @@ def describe_run(experiment: Experiment, state: TrainState, run_dir: str) -> dic
         f"{experiment.examples_per_step:g} examples, {config.optimizer.name} at "
         f"{config.optimizer.settings['learning_rate']:g}, {config.schedule.name} schedule"
     }
+    if not experiment.steps:
+        header["task"] = f"{config.task.name}, with no training"
     for name, bundle in experiment.tasks.items():
-        sizes = bundle.sizes(experiment.trainer).items()
-        details = [" and ".join(f"{count:,} {split}" for split, count in sizes if count)]
+        sizes = bundle.sizes(experiment.trainer) | ({} if experiment.steps else {"train": 0})
+        details = [" and ".join(f"{count:,} {split}" for split, count in sizes.items() if count)]
         if bundle.spec.classes:
             kind = _LABEL_KINDS.get(str(Facts.of(bundle.spec).labels), "")
             details.append(f"{len(bundle.spec.classes)} classes{kind}")

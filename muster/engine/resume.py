@@ -29,6 +29,7 @@ MAY_CHANGE = (
     "strategy.*",
     "trainer.steps",
     "trainer.epochs",
+    "trainer.step_limits",
     "schedule.total_steps",
     "schedule.total_epochs",
     "trainer.steps_per_loop",
@@ -112,6 +113,11 @@ def merge_recorded(config: RunConfig, recorded: Mapping[str, Any], run_dir: str)
             f"{run_dir}/config.yaml has no {missing[0]}: it was cut short or edited, so the run "
             f"cannot be resumed. Restore it, or start a new run with trainer.warm_start={run_dir}"
         )
+    if (present.get("trainer.steps") == 0) != (config.trainer.settings["steps"] == 0):
+        raise ConfigError(
+            f"{run_dir}: a run with trainer.steps=0 cannot begin to train, nor the reverse. "
+            f"Choose another run_dir, and add trainer.warm_start={run_dir} to keep its weights."
+        )
     if config.threads == "auto":
         config = replace(config, threads=recorded["threads"])
     elif config.threads != recorded["threads"]:
@@ -150,7 +156,7 @@ def eval_interval(setting: int | str, steps: int) -> int:
 
 def resolve_auto(experiment: Experiment, threads: int) -> Experiment:
     """Replaces each `auto` that a resume must keep with its value, as config.yaml records it."""
-    config, steps = replace(experiment.config, threads=threads), experiment.steps
+    config, steps = replace(experiment.config, threads=threads), max(experiment.steps, 1)
     config = _fill_auto(config, eval_interval("auto", steps), {"total_steps": steps})
     return replace(experiment, config=config)
 

@@ -11,6 +11,7 @@ from muster.config.run_config import RunConfig
 from muster.engine.distribute.runtime import Runtime
 from muster.engine.experiment import Experiment
 from muster.engine.loop.train_state import TrainState
+from muster.engine.model.frozen_features import FeatureCache
 from muster.runs.query import index
 from muster.runs.query.summary import RunSummary
 
@@ -19,6 +20,9 @@ _live_models: weakref.WeakSet[Any] = weakref.WeakSet()
 
 class RunBuilder:
     """A sweep's subclass keeps the results from one trial to the next."""
+
+    def __init__(self) -> None:
+        self.features = FeatureCache()
 
     def find_earlier_runs(self, paths: list[str]) -> list[RunSummary]:
         return index.find_runs(paths) if paths else []

@@ -22,6 +22,7 @@ from muster.contracts import (
     Task,
     Trainer,
 )
+from muster.contracts.hooks import PredictsOnTiles
 from muster.data.holdout.splitter import Holdout, Splitter
 from muster.data.loader import TaskPrepare
 from muster.data.tf_dataset import TFDataFunction
@@ -46,6 +47,7 @@ class TaskBundle:
         found_problems: The bad examples that reading has turned up since the run began, in order.
         splitter: Knows the source's own splits, and the identities of their examples.
         trained_on: How many of the scored examples the starting weights were trained on.
+        with_features: The splits whose examples have been given their frozen features.
     """
 
     name: TaskName
@@ -56,6 +58,7 @@ class TaskBundle:
     found_problems: dict[Problem, None] = dataclasses.field(default_factory=dict)
     splitter: Splitter = dataclasses.field(default_factory=lambda: Splitter({}))
     trained_on: int = 0
+    with_features: dict[str, Examples] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def create(
@@ -68,6 +71,11 @@ class TaskBundle:
     ) -> TaskBundle:
         """Builds the task, and lets it survey the splits."""
         task = config.task.build()
+        if isinstance(task, PredictsOnTiles) and task.is_tiled:
+            if config.eval_batches:
+                raise ConfigError("eval_batches: with tiles, every image is scored whole.")
+            if any(isinstance(split, TFDataFunction) for split in splits.values()):
+                raise ConfigError("task.tile_size: a tf.data function makes its own inputs.")
         data = dataclasses.replace(data, spec=task.survey(data.spec, splits))
         try:
             json.dumps(dict(data.spec.facts))
@@ -98,12 +106,15 @@ class TaskBundle:
 
     @property
     def holdout(self) -> Holdout:
-        return Holdout.from_settings(self.config.data.settings, self.config.data.entry.own)
+        return data_sources.read_holdout(self.config)
 
     @property
     def is_streamed(self) -> bool:
         """Whether each host builds its training data itself, from a tf.data function."""
         return isinstance(self.splits.get("train"), TFDataFunction)
+
+    def examples_to_load(self, split: str) -> Examples:
+        return self.with_features.get(split, self.splits[split])
 
     def sizes(self, trainer: Trainer) -> dict[str, int]:
         """Returns the number of examples that a training run uses of each split."""

@@ -126,6 +126,7 @@ def train(
         is_behind = bool(checkpoint and repair.is_behind_result(folder, checkpoint))
         image_cache.dedicate([(x.data.fingerprint, x.spec) for x in experiment.tasks.values()])
         checkpoint = _restore(checkpoint, experiment, state, is_chief=bool(writable))
+        builder.features.add_features(experiment, state)
         progress = LoopState.from_json(checkpoint.progress) if checkpoint else LoopState()
         profiled = steps_to_trace(
             experiment.trainer.profile, progress.step, experiment.steps, recorded
@@ -137,7 +138,8 @@ def train(
             runner.restore(checkpoint.state)
         if not state.train_step.traces:
             dry_run(experiment, state, runner.driver)
-        schedules[0].warn_if_unsuited(experiment.steps)
+        if experiment.steps:
+            schedules[0].warn_if_unsuited(experiment.steps)
 
         stop = stack.enter_context(catch_signals())
         meter = ThroughputMeter(experiment, launch_time, _recorded_timing(folder))
@@ -212,7 +214,7 @@ def _load(
         raise ConfigError(
             f"trainer.steps={experiment.steps}: {folder.path} is already at step {step}."
         )
-    if 0 < experiment.sizes["train"] < experiment.examples_per_step:
+    if experiment.steps and 0 < experiment.sizes["train"] < experiment.examples_per_step:
         log.warning(
             "An update takes %d examples, and there are only %d to train on, so some repeat in it.",
             experiment.examples_per_step,

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from muster.contracts import ConfigError, DataError, Example, MusterError, tf
+from muster.contracts.hooks import HasAdapters
 from muster.contracts.serving import TOLERANCE, Signature
 from muster.engine.datasets import data_sources
 from muster.inference import export_folder
@@ -73,6 +74,8 @@ def export(
         tf.device(predictor.device),
     ):
         trials = _run_checkpoint(predictor, serving.trials(real, scratch))
+        if isinstance(predictor.model, HasAdapters):
+            predictor.model.merge_adapters()
         exporter.write(TracedPredictor(predictor, exporter.batch_size), signatures, draft)
         checks = {
             name: _check_signature(

@@ -14,6 +14,7 @@ from typing import Any
 
 from muster.contracts import Batch, Data, DataError, Example, tf
 from muster.contracts.errors import truncate_list
+from muster.contracts.hooks import PredictsOnTiles
 from muster.contracts.seeds import seed_scope
 from muster.contracts.serving import Outputs, Tensors
 from muster.data.discovery.file_index import FileIndex
@@ -35,6 +36,7 @@ class Item:
 
     Attributes:
         source: Its `file`, if it has one, and its `index`, if that file holds several inputs.
+        tiles: If the task scores it in parts, those, each with its prepared example.
         error: Why it has no outputs.
     """
 
@@ -43,6 +45,7 @@ class Item:
     prepared: Example = field(default_factory=dict)
     outputs: Outputs = field(default_factory=dict)
     error: str | None = None
+    tiles: Sequence[tuple[Any, Example]] = ()
 
 
 class Predictor:
@@ -100,8 +103,13 @@ class Predictor:
         """Prepares an example as for evaluation."""
         if isinstance(example, DataError):
             return Item(source, error=str(example))
+        task, whole = self.serving.task, {**self.blank, **example}
         try:
-            return Item(source, example, self.bundle.prepare({**self.blank, **example}, None))
+            if not (isinstance(task, PredictsOnTiles) and task.is_tiled):
+                return Item(source, example, self.bundle.prepare(whole, None))
+            tiles = task.list_tiles(whole, self.bundle.spec)
+            prepared = [self.bundle.prepare(whole | {"tile": tile}, None) for tile in tiles]
+            return Item(source, example, tiles=list(zip(tiles, prepared, strict=True)))
         except DataError as error:
             return Item(source, error=str(error))
 
@@ -110,16 +118,26 @@ class Predictor:
         items = iter(items)
         while chunk := list(islice(items, self._batch_size)):
             valid = [item for item in chunk if item.error is None]
-            # Each batch size needs a trace, so there are only two: a few items go one by one.
-            size = self._batch_size if 4 * len(valid) > self._batch_size else 1
-            batches = stack_batches([item.prepared for item in valid], size)
-            for number in range(len(batches)):
-                with tf.device(self.device):
-                    batch = {name: tf.constant(rows[0]) for name, rows in batches[number].items()}
-                    outputs = {name: rows.numpy() for name, rows in self._infer(batch).items()}
-                for row, item in enumerate(valid[number * size : (number + 1) * size]):
-                    item.outputs = {name: rows[row] for name, rows in outputs.items()}
+            parts = ([x for _, x in item.tiles] or [item.prepared] for item in valid)
+            rows = self._run_prepared(list(chain.from_iterable(parts)))
+            for item in valid:
+                if tiles := [tile for tile, _ in item.tiles]:
+                    own, merge = list(islice(rows, len(tiles))), self.serving.task.merge_tiles
+                    item.outputs = merge(item.example, self.bundle.spec, tiles, own)
+                else:
+                    item.outputs = next(rows)
             yield from chunk
+
+    def _run_prepared(self, examples: Sequence[Example]) -> Iterator[Outputs]:
+        # Each batch size needs a trace, so there are only two: a few examples go one by one.
+        size = self._batch_size if 4 * len(examples) > self._batch_size else 1
+        batches = stack_batches(examples, size)
+        for number in range(len(batches)):
+            with tf.device(self.device):
+                batch = {name: tf.constant(rows[0]) for name, rows in batches[number].items()}
+                outputs = {name: rows.numpy() for name, rows in self._infer(batch).items()}
+            for row in range(batches.count_valid(number)):
+                yield {name: rows[row] for name, rows in outputs.items()}
 
     def describe(self, item: Item) -> dict[str, Any]:
         """Returns the user's line of JSON for an item that has been run."""

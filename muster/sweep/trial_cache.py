@@ -29,6 +29,7 @@ class TrialCache(RunBuilder):
     """
 
     def __init__(self) -> None:
+        super().__init__()
         self.same_data_as: str | None = None
         self._sources: dict[str, Any] = {}
         self._found_problems: dict[TaskName, dict[Problem, None]] = {}

@@ -17,14 +17,14 @@ from muster.tasks.common.image_graph.resize import image_size, resize
 from muster.tasks.common.image_graph.serving import ImageServing, as_image
 from muster.tasks.common.labels import pictures
 from muster.tasks.common.labels.serving import LabelServing
-from muster.tasks.common.transforms import lists
+from muster.tasks.common.transforms import crops, lists
 
 
 class ClassificationServing(LabelServing, ImageServing, task=Classification):
     """Takes images, or arrays of the training shape if the run was not trained on 8-bit images."""
 
     suffixes = (*images.SUFFIXES, *unlabelled.SUFFIXES)
-    settings = ("task.eval_crop", "task.eval_transforms*")
+    settings = ("task.eval_crop", "task.eval_interpolation", "task.eval_transforms*")
     any_batch = True
     field = "input"
 
@@ -76,7 +76,8 @@ class ClassificationServing(LabelServing, ImageServing, task=Classification):
         return examples or unlabelled.random_examples({"input": self.blank()["input"]})
 
     def decode_scale(self, size: tf.Tensor) -> tf.Tensor:
-        return self._cover_scale(size) / tf.constant(self.task.eval_crop, tf.float64)
+        scale = self._cover_scale(size) / tf.constant(self.task.eval_crop, tf.float64)
+        return scale * crops.BICUBIC_MARGIN if self._is_bicubic else scale
 
     def preprocess(self, pixels: tf.Tensor, size: tf.Tensor) -> Tensors:
         """Does in the graph what `crops.crop` does in evaluation."""
@@ -86,8 +87,12 @@ class ClassificationServing(LabelServing, ImageServing, task=Classification):
         fraction = tf.minimum(crop / size, 1)
         start = (1 - fraction) * 0.5
         window = (start * image_size(pixels), tf.minimum(start + fraction, 1) * image_size(pixels))
-        pixels = resize(pixels, shape, window)
+        pixels = resize(pixels, shape, window, bicubic=self._is_bicubic)
         return {"input": decode.to_grey(pixels) if self.spec.input_shape[2] == 1 else pixels}
+
+    @property
+    def _is_bicubic(self) -> bool:
+        return bool(self.task.eval_interpolation == "bicubic")
 
     @property
     def _takes_images(self) -> bool:

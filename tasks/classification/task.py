@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
@@ -26,6 +26,7 @@ from muster import (
 )
 from muster.bounds import Decay, Fraction, Natural, NonNegative, Positive
 from muster.data.io import images
+from muster.data.splits import FROZEN_FEATURES
 from muster.tasks.classification import distillation
 from muster.tasks.common.base import StandardTask
 from muster.tasks.common.labels import losses, metrics, pictures
@@ -36,6 +37,8 @@ from muster.tasks.common.transforms.crops import CropFraction
 from muster.tasks.common.transforms.randaugment import Magnitude
 
 _PHOTO_CROP = 0.35
+_PLAIN = ((), ("auto",))
+_AUGMENTATIONS = ("flip", "randaugment", "mixup", "cutmix", "shift", "cutout")
 _IMAGE_SETTINGS = ("flip", "min_crop", "eval_crop", "randaugment", "cutmix", "shift", "cutout")
 
 
@@ -62,6 +65,8 @@ class Classification(StandardTask):
         min_crop: Minimum area of a random resized crop, as a fraction of the image. `auto` is 0.35
             for photos that are read from files, and otherwise 1.
         eval_crop: Fraction of each side that the centre crop keeps in evaluation.
+        eval_interpolation: How that crop is resized.
+        augment: Whether photos get a flip and a crop where those are `auto`.
         randaugment: Number of RandAugment operations for each training image. 0 is off.
         randaugment_magnitude: RandAugment's magnitude.
         mixup: Mixup's alpha: blends pairs of examples by a ratio from Beta(alpha, alpha). 0 is off.
@@ -76,9 +81,7 @@ class Classification(StandardTask):
     """
 
     scores: ClassVar[Goals] = {**SINGLE_LABEL_SCORES, "mean_pr_auc": "max", "pr_auc": "max"}
-    shorthands: ClassVar[Sequence[str]] = (
-        *("flip", "min_crop", "randaugment", "mixup", "cutmix", "shift", "cutout"),
-    )
+    shorthands: ClassVar[Sequence[str]] = (*_AUGMENTATIONS, "min_crop")
     known: ClassVar[DataSpec]
     _teacher: ClassVar[distillation.Teacher | None] = None  # `for_training` sets it on a copy.
 
@@ -87,6 +90,8 @@ class Classification(StandardTask):
     flip: bool | Literal["auto"] = "auto"
     min_crop: CropFraction | Literal["auto"] = "auto"
     eval_crop: CropFraction = 1.0
+    eval_interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    augment: bool = True
     randaugment: Natural = 0
     randaugment_magnitude: Magnitude = 5.0
     mixup: NonNegative = 0.0
@@ -136,7 +141,7 @@ class Classification(StandardTask):
 
     def list_guessed_settings(self, spec: DataSpec) -> Mapping[str, object]:
         guesses = {"task.flip": (self.flip, True), "task.min_crop": (self.min_crop, _PHOTO_CROP)}
-        applies = Facts.of(spec).photos and "auto" in self.train_transforms
+        applies = self.augment and Facts.of(spec).photos and "auto" in self.train_transforms
         return {
             key: value for key, (given, value) in guesses.items() if applies and given == "auto"
         }
@@ -164,6 +169,9 @@ class Classification(StandardTask):
         return task
 
     def prepare(self, example: Example, spec: DataSpec, rng: np.random.Generator | None) -> Example:
+        if FROZEN_FEATURES in example:
+            label = label_vector(example["label"], len(spec.classes))
+            return {FROZEN_FEATURES: example[FROZEN_FEATURES], "label": label}
         is_image = spec.facts.get("pixels")  # `Facts.of` would cost a tenth of a small example.
         name = "image" if is_image else "input"
 
@@ -183,6 +191,21 @@ class Classification(StandardTask):
             prepared["mix"] = mixing.mix_of(result, rng)
         return prepared | {"label": result["label"]}
 
+    def find_feature_extractor(self, model: keras.Model) -> Callable[[Batch], tf.Tensor] | None:
+        """A linear probe's features change only with its images, which a subclass may need."""
+        is_varied = any(getattr(self, name) not in ("auto", False) for name in _AUGMENTATIONS)
+        is_varied |= self.min_crop not in ("auto", 1) or tuple(self.train_transforms) not in _PLAIN
+        is_default = "auto" in (self.flip, self.min_crop) and "auto" in self.train_transforms
+        is_varied |= bool(is_default and self.augment and Facts.of(self.known).photos)
+        if is_varied or self.teacher_run or type(self) is not Classification:
+            return None
+        extract = getattr(model, "extract_features", None)
+        return (
+            (lambda batch: extract(batch["input"]))
+            if hasattr(model, "apply_head") and extract
+            else None
+        )
+
     def targets(self, model: keras.Model, batch: Batch, *, training: bool) -> Batch:
         if batch["label"].dtype.is_integer and batch["label"].shape.rank == 1:  # from tf.data
             batch = {**batch, "label": tf.one_hot(batch["label"], len(self.known.classes))}
@@ -192,6 +215,8 @@ class Classification(StandardTask):
         return batch
 
     def forward(self, model: keras.Model, batch: Batch, *, training: bool) -> Any:
+        if FROZEN_FEATURES in batch:
+            return model.apply_head(batch[FROZEN_FEATURES], training=training)
         outputs = super().forward(model, batch, training=training)
         return outputs if training else split_auxiliary(outputs)[0]
 
@@ -269,7 +294,7 @@ class Classification(StandardTask):
     def _crop_and_flip(
         self, example: Example, rng: np.random.Generator, context: transforms.Context
     ) -> Example:
-        photos = bool(context.spec.facts.get("photos"))
+        photos = self.augment and bool(context.spec.facts.get("photos"))
         area = (_PHOTO_CROP if photos else 1.0) if self.min_crop == "auto" else self.min_crop
         flip = photos if self.flip == "auto" else self.flip
         if area < 1:
@@ -283,7 +308,8 @@ class Classification(StandardTask):
         """Crops the centre, unless a training transform has given the image the input's size."""
         pixels, size = example["image"], spec.input_shape[:2]
         if getattr(pixels, "shape", ())[:2] != size or (rng is None and self.eval_crop < 1):
-            pixels = crops.crop(example, size, self.eval_crop**2)["image"]
+            is_bicubic = self.eval_interpolation == "bicubic"
+            pixels = crops.crop(example, size, self.eval_crop**2, bicubic=is_bicubic)["image"]
         if pixels.shape == spec.input_shape:
             return np.asarray(pixels)
         image = images.load(pixels)

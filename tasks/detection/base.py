@@ -106,10 +106,16 @@ class ObjectTask(StandardTask):
         # A last `auto` is part of the final resizing, so that the image is resampled only once.
         ends_with_auto = tuple(self.train_transforms[-1:]) == ("auto",)
         if names := self.train_transforms[:-1] if ends_with_auto else self.train_transforms:
-            read = partial(transforming.to_arrays, with_masks=self._trains_masks)
+
+            def read(source: Example) -> Example:
+                cropped = self._crop(source, spec, rng)
+                return transforming.to_arrays(cropped, with_masks=self._trains_masks)
+
             auto = partial(self._auto, spec)
             example = transforms.apply(names, example, spec, rng, read=read, auto=auto)
             example = transforming.from_arrays(example)
+        else:
+            example = self._crop(example, spec, rng)
         if names or self.train_slots != "auto":
             spec = self._with_slots(spec, int(GroundTruth.of(example).is_instance(spec).sum()))
         jitter = (
@@ -131,6 +137,10 @@ class ObjectTask(StandardTask):
     @property
     def _trains_masks(self) -> bool:
         return False
+
+    def _crop(self, example: Example, spec: DataSpec, rng: np.random.Generator) -> Example:
+        """Returns the part of a source's example that is trained on."""
+        return example
 
     def _flips(self, spec: DataSpec) -> bool:
         return Facts.of(spec).mirrors is not False if self.flip == "auto" else self.flip

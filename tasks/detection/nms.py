@@ -55,6 +55,19 @@ def soft(
     return top_candidates(boxes, scores, limits.candidates)
 
 
+@register.nms(name="none")
+def keep_all(boxes: tf.Tensor, scores: tf.Tensor, limits: Limits, /) -> dict[str, tf.Tensor]:
+    """No suppression, for a detector such as DETR: the highest scores are the detections."""
+    found = top_candidates(boxes, scores, limits.max_detections)
+    is_kept = found["scores"] > limits.score_threshold
+    return {
+        "boxes": tf.where(is_kept[..., None], found["boxes"], 0.0),
+        "scores": tf.where(is_kept, found["scores"], 0.0),
+        "labels": found["labels"],
+        "count": tf.cast(tf.reduce_sum(tf.cast(is_kept, tf.float32), axis=1), tf.int32),
+    }
+
+
 def multiclass_nms(
     boxes: tf.Tensor,
     scores: tf.Tensor,

@@ -51,7 +51,7 @@ class ResizeAndPad:
     ) -> ResizeAndPad:
         """Returns a random transform, or without `rng` the fixed one of evaluation."""
         size, input_size = np.array(images.size_of(image)), np.array(spec.input_shape[:2])
-        scale = (input_size / size).min()
+        scale = min(*(input_size / size), spec.facts.get("max_short_side", np.inf) / size.min())
         zoom = np.exp(rng.uniform(*np.log(jitter))) if rng else 1.0
         scaled_size = np.maximum(np.round(size * scale * zoom), 1).astype(int)
         crop_size = np.minimum(scaled_size, input_size)

@@ -7,7 +7,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from muster import TOLERANCE, Example, Outputs, Signature, Tensors, tf, to_json_value
+from muster import (
+    TOLERANCE,
+    ConfigError,
+    Example,
+    Facts,
+    Outputs,
+    Signature,
+    Tensors,
+    tf,
+    to_json_value,
+)
 from muster.data.io import images
 from muster.tasks.common.image_graph.resize import resize
 from muster.tasks.common.image_graph.serving import ImageServing
@@ -61,7 +71,9 @@ class ObjectServing(ImageServing):
         return np.asarray(sheet[:, sheet.shape[1] // 2 :])  # The left half is the ground truth.
 
     def decode_scale(self, size: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_min(tf.constant(self.spec.input_shape[:2], tf.float64) / size)
+        scale = tf.reduce_min(tf.constant(self.spec.input_shape[:2], tf.float64) / size)
+        short_side = Facts.of(self.spec).max_short_side
+        return tf.minimum(scale, short_side / tf.reduce_min(size)) if short_side else scale
 
     def preprocess(self, pixels: tf.Tensor, size: tf.Tensor) -> Tensors:
         """Repeats evaluation's `ResizeAndPad` in the graph."""
@@ -118,9 +130,15 @@ class DetectionServing(ObjectServing, task=Detection):
         "task.nms.*",
         "task.nms_candidates",
         "task.soft_nms_sigma",
+        "task.tile_*",
     )
 
+    def signatures(self) -> Mapping[str, Signature]:
+        self._refuse_tiles()
+        return super().signatures()
+
     def lite_signature(self) -> Signature:
+        self._refuse_tiles()
         lists.refuse_in_export(self.task.eval_transforms, "it takes inputs that are ready")
 
         def feed(example: Example) -> Mapping[str, Any]:
@@ -136,3 +154,10 @@ class DetectionServing(ObjectServing, task=Detection):
 
     def exported(self, outputs: Tensors) -> Tensors:
         return super().exported(self.task.finish_nms("in_graph", outputs) or outputs)
+
+    def _refuse_tiles(self) -> None:
+        if size := self.task.tile_size:
+            raise ConfigError(
+                f"task.tile_size={size}: an export cannot cut an image into tiles. To export a "
+                "model that takes one tile at a time, add task.tile_size=null."
+            )

@@ -16,13 +16,15 @@ from muster.data import indexing
 from muster.data.discovery.paths import PathSetting
 from muster.data.formats.detection import autodetect
 from muster.data.formats.detection.annotations import BoxFormat
+from muster.data.formats.detection.dataset import BoxIndex
 from muster.data.formats.detection.registered import RegisteredFormat
+from muster.data.structures.boxes import box_areas
 from muster.data.synthetic import digits
 
 Side = Annotated[int, Ge(32)]
 ImageSize = Side | tuple[Side, Side] | Literal["auto"]
 
-_MAX_AUTO_SIZE = 384
+_MAX_AUTO_SIZE, _MAX_SIZE_FOR_OBJECTS = 384, 1024
 
 
 @register.data
@@ -34,6 +36,7 @@ def boxes(
     annotations: PathSetting = None,
     images: PathSetting = None,
     image_size: ImageSize = "auto",
+    object_size: PositiveInt | None = None,
     format: Literal["auto"] | Annotated[str, register.choice("annotation_format")] = "auto",
 ) -> Data:
     """Images with bounding boxes, in an auto-detected format. Without a path, the digit scenes.
@@ -44,6 +47,8 @@ def boxes(
         images: The image folder, or one per split, if the images are not beside the annotations.
         image_size: The model's input size, as one number or [height,width]. `auto` follows the
             images' aspect ratio, with at most 384 pixels on the longer side.
+        object_size: Lets an `auto` size grow until nine in ten objects are this many pixels wide
+            and high, up to the images' own size or 1024.
         format: A plug-in's annotation format, whose settings are then `data.format.*`. `auto`
             detects the format among Muster's and all of those, with their default settings.
     """
@@ -54,7 +59,7 @@ def boxes(
     formats = dict(autodetect.FORMATS) if format == "auto" else {}
     for name in register.names("annotation_format") if format == "auto" else [format]:
         formats[str(name)] = RegisteredFormat(register.part("annotation_format", name)())
-    return read_boxes(path, formats, image_size, trained, annotations, images)
+    return read_boxes(path, formats, image_size, trained, annotations, images, object_size)
 
 
 def _register_format(entry: str, name: str, reader: BoxFormat) -> None:
@@ -111,13 +116,17 @@ def read_boxes(
     trained: DataSpec | None,
     annotations: PathSetting,
     images: PathSetting,
+    object_size: int | None = None,
 ) -> Data:
     """Reads the dataset at `path`, which must be in exactly one of `formats`."""
     if not (path or annotations):
         raise ConfigError("data.images: this needs data.annotations or data.path.")
     index, description = autodetect.read(path, annotations, images, formats, trained)
-    if image_size == "auto":
-        shape = _input_shape(trained.input_shape[:2] if trained else _auto_size(index.sizes()))
+    if image_size == "auto" and trained:
+        shape = _input_shape(trained.input_shape[:2])
+    elif image_size == "auto":
+        limit = _find_size_for_objects(index, object_size) if object_size else _MAX_AUTO_SIZE
+        shape = _input_shape(_auto_size(index.sizes(), limit))
     else:
         shape = _input_shape(image_size)
     spec = DataSpec(shape, tuple(index.class_ids), tuple(index.class_ids.values()))
@@ -132,8 +141,17 @@ def _input_shape(size: int | tuple[int, ...]) -> tuple[int, ...]:
     return (size, size, 3) if isinstance(size, int) else (*size, 3)
 
 
-def _auto_size(sizes: np.ndarray) -> tuple[int, ...]:
+def _find_size_for_objects(index: BoxIndex, object_size: int) -> float:
+    """Returns the longer side at which the small objects of the training split have that size."""
+    split = index.splits.get("train") or next(iter(index.splits.values()))
+    longer = np.repeat(split.sizes().max(axis=1), np.diff(split.starts))
+    shares = np.sqrt(box_areas(split.columns["boxes"])) / longer
+    needed = object_size / np.quantile(shares, 0.1) if len(shares) else 0
+    return float(np.clip(needed, _MAX_AUTO_SIZE, _MAX_SIZE_FOR_OBJECTS))
+
+
+def _auto_size(sizes: np.ndarray, limit: float) -> tuple[int, ...]:
     """Returns a height and width that nine in ten images fill along their longer side."""
     longer = sizes.max(axis=1, keepdims=True)
-    shape = np.quantile(sizes / longer, 0.9, axis=0) * min(np.median(longer), _MAX_AUTO_SIZE)
+    shape = np.quantile(sizes / longer, 0.9, axis=0) * min(np.median(longer), limit)
     return tuple(32 * math.ceil(side / 32 - 1e-6) for side in shape)

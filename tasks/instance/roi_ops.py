@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from muster import keras, next_seed, tf
+from muster.models.backbones.resnet import Pyramid
 from muster.models.detection.two_stage import TwoStageModel
-from muster.models.resnet import Pyramid
 from muster.tasks.detection import boxes, nms
 
 # As in the FPN paper, an RoI of this size is pooled from this level.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from muster import keras, tf
-from muster.models import resnet
+from muster.models.backbones import resnet
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2), (7, 2)])

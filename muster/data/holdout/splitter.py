@@ -38,6 +38,7 @@ class Holdout:
     group: str | None = None
     folds: int | None = None
     fold: int | None = None
+    trains: bool = field(default=True, compare=False)  # If not, nothing need be held out.
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any], own: Collection[str]) -> Holdout:
@@ -45,7 +46,7 @@ class Holdout:
 
         `own` are the source's own settings, which keep their meaning whatever their names.
         """
-        names = zip(HOLDOUT_KEYS, vars(cls()), strict=True)
+        names = zip(HOLDOUT_KEYS, vars(cls()), strict=False)
         return cls(**{name: settings[k] for k, name in names if k in settings and k not in own})
 
 
@@ -67,11 +68,14 @@ class Splitter:
 
     def holds_out(self, holdout: Holdout) -> bool:
         is_asked = bool(holdout.fraction or holdout.folds)
-        return is_asked or not {"validation", "test"} & self.splits.keys()
+        return is_asked or (holdout.trains and not {"validation", "test"} & self.splits.keys())
 
     def split(self, holdout: Holdout) -> dict[str, Examples]:
         """Returns the splits with a `validation` split, which is held out of `train` if needed."""
         splits = dict(self.splits)
+        if splits and not holdout.trains and not self.holds_out(holdout):
+            scored = splits[next(x for x in ("validation", "test", *splits) if x in splits)]
+            splits = {"train": scored, **splits, "validation": scored}
         if (train := splits.get("train")) is None:
             raise DataError(f"The data has no train split, only: {', '.join(splits) or 'nothing'}.")
         if not self.holds_out(holdout):
@@ -113,7 +117,7 @@ class Splitter:
             counts = len(splits["validation"]), len(self.splits["train"])
             purpose = f"as fold {holdout.fold}" if holdout.folds else "for validation"
             log.info("Holding out %d of %d training examples %s.", *counts, purpose)
-        elif "validation" not in self.splits:
+        elif "validation" not in self.splits and holdout.trains:
             log.warning(
                 "The data has no validation split, so its test split serves as one. A best score "
                 "picked on it is optimistic. To keep it unseen, set data.holdout=0.2."

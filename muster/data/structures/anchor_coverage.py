@@ -18,7 +18,9 @@ def measure(task: Task, model: Any, spec: DataSpec, examples: Iterable[Example])
     per_image, labels = [], []
     for example in examples:
         truth, size = GroundTruth.of(example), np.array(images.size_of(example["image"]))
-        scaled = np.maximum(np.round(size * (spec.input_shape[:2] / size).min()), 1)
+        tile = getattr(task, "tile_size", None)
+        scale = max(spec.input_shape[:2]) / tile if tile else (spec.input_shape[:2] / size).min()
+        scaled = np.maximum(np.round(size * scale), 1)
         per_image.append((truth.boxes * np.tile(scaled / size, 2))[truth.is_instance(spec)])
         labels.append(truth.labels[truth.is_instance(spec)])
     boxes, anchors = np.concatenate(per_image), np.asarray(model.anchors, float)

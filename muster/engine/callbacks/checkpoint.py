@@ -43,10 +43,10 @@ class Checkpointer(LoopCallback):
     ) -> None:
         self._experiment, self._state, self._progress = experiment, state, progress
         self._driver, self._background, self._files = driver, background, files
-        self._saved, self._saved_step = progress.to_json(), progress.step or None
+        resumed = restored if progress.step or progress.evaluated_step == 0 else None
+        self._saved, self._saved_step = progress.to_json(), progress.step if resumed else None
         self._keep, self._last_job = experiment.trainer.keep_checkpoints, 0
         self._callbacks, self._cancel = callbacks, threading.Event()
-        resumed = restored if progress.step else None
         self.weights_sha256 = checkpoints.hash_arrays(resumed.weights) if resumed else None
 
     def after_steps(self, summary: LoopSummary) -> None:

@@ -72,9 +72,14 @@ def standardise(
     return data, Splitter(splits, len(data.spec.classes), roots)
 
 
+def read_holdout(config: TaskConfig) -> Holdout:
+    holdout = Holdout.from_settings(config.data.settings, config.data.entry.own)
+    return dataclasses.replace(holdout, trains=config.trains)
+
+
 def hold_out(config: TaskConfig, splitter: Splitter) -> dict[str, Examples]:
     """Returns the splits with the validation split that the settings ask for."""
-    holdout = Holdout.from_settings(config.data.settings, config.data.entry.own)
+    holdout = read_holdout(config)
     with read_options.applying(make_options(config, None)):  # A group's table may need them.
         splits = splitter.split(holdout)
     splitter.explain(holdout, splits)
@@ -97,10 +102,8 @@ def make_options(config: TaskConfig, known: DataSpec | None) -> ReadOptions:
 
 def source_key(config: TaskConfig) -> str:
     """Returns a text that is the same for tasks that read the same data."""
-    unread = {*HOLDOUT_KEYS} - {
-        "group",
-        *config.data.entry.own,
-    }  # An array of groups is no feature.
+    # An array of groups is no feature.
+    unread = {*HOLDOUT_KEYS} - {"group", *config.data.entry.own}
     settings = {key: value for key, value in config.data.to_dict().items() if key not in unread}
     return json.dumps([settings, make_options(config, None).implied_label_type])
 

@@ -34,7 +34,8 @@ def describe_splits(experiment: Experiment, inherited: Records) -> dict[str, Spl
         bundle.prefix + name: record
         for bundle in experiment.tasks.values()
         for name, split in bundle.splits.items()
-        if name != UNSEEN and (record := _describe(bundle.splitter, split))
+        if name != UNSEEN and (name != "train" or bundle.config.trains)
+        if (record := _describe(bundle.splitter, split))
     }
     own = {key for record in records.values() for key in (*record.files, *record.hashes)}
     for name, record in inherited.items():

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from muster.config.run_config import TaskName
-from muster.contracts import Task, tf
+from muster.contracts import Examples, Task, tf
+from muster.contracts.hooks import PredictsOnTiles
 from muster.contracts.per_example import Ratio, Statistic
 from muster.contracts.seeds import make_rng, seed_scope
 from muster.data.loader import EvalBatches
@@ -22,6 +25,7 @@ from muster.engine import tracing
 from muster.engine.distribute.runtime import Runtime
 from muster.engine.evaluation.metrics import DivergedError, Evaluation, MetricSet, MetricValues
 from muster.engine.evaluation.predictions import describe_batch
+from muster.engine.evaluation.tiles import Tiles
 from muster.engine.experiment import Experiment
 from muster.engine.fed.evaluator import FedTaskEvaluator
 from muster.engine.loop import inputs, tf_data_feed
@@ -115,6 +119,7 @@ class _TaskEvaluator:
         self._described_split = split if experiment.is_fold else None
         self.predictions: list[dict[str, Any]] = []
         predicts = experiment.is_fold and type(self._task).postprocess is not Task.postprocess
+        self._tiles: dict[str, Tiles] = {}
         self._postprocesses = bool(self._metrics[split] or self._pictures or predicts)
         self._step = tracing.to_graph(self._distributed_step, runtime)
 
@@ -126,14 +131,14 @@ class _TaskEvaluator:
             self._metrics[split] = MetricSet(self._task.metrics(training=False), bundle, split)
         metrics = self._metrics[split]
         metrics.reset()
-        total = -(-len(bundle.splits[split]) // self._batch_size)
+        total = -(-len(self._find_rows(split)) // self._batch_size)
         count = min(total, max_batches or bundle.config.eval_batches or total)
         losses = self._losses[split] = _LossSums()
         if describes := split == self._described_split:
             self.predictions = []
         pictures: dict[str, np.ndarray] = {}
         with closing(self._run_batches(split, count, after_batch)) as outputs:
-            for output in outputs:
+            for output in self._merge_tiles(split, outputs) if self._tiles else outputs:
                 losses.add(output)
                 for name, loss in losses.sums.items():
                     if not math.isfinite(loss) and max_batches is None:
@@ -157,17 +162,50 @@ class _TaskEvaluator:
         losses = self._losses[split].to_statistics(self._task.loss_weights())
         return [*self._metrics[split].per_example_statistics(), *losses]
 
+    def _find_rows(self, split: str) -> Examples:
+        """Returns what fills the rows of the batches: the examples, or their tiles."""
+        task, bundle = self._task, self._bundle
+        if not (isinstance(task, PredictsOnTiles) and task.is_tiled):
+            return bundle.examples_to_load(split)
+        if split not in self._tiles:
+            self._tiles[split] = Tiles(bundle.splits[split], task, bundle.spec)
+        return self._tiles[split]
+
+    def _merge_tiles(self, split: str, outputs: Iterable[_EvalOutput]) -> Iterator[_EvalOutput]:
+        """Yields a batch of one for each example. Its losses and counts are its tiles' sums."""
+        tiles, bundle, task = self._tiles[split], self._bundle, cast(PredictsOnTiles, self._task)
+        rows = (
+            tf.nest.map_structure(itemgetter(row), output)
+            for output in outputs
+            for row in range(len(output.index))
+        )
+        for owner, group in groupby(rows, lambda row: int(tiles.owners[row.index])):
+            own, index = list(group), np.array([owner])
+            merged = task.merge_tiles(
+                *(bundle.splits[split][owner], bundle.spec),
+                *([tiles.tiles[x.index] for x in own], [x.metric_inputs[1] for x in own]),
+            )
+            yield _EvalOutput(
+                index,
+                {k: np.array([sum(x.losses[k] for x in own)]) for k in own[0].losses},
+                {k: np.array([sum(x.counts.get(k, 1) for x in own)]) for k in own[0].losses},
+                {name: offset[None] for name, offset in own[0].count_offsets.items()},
+                (index, {name: values[None] for name, values in merged.items()}),
+            )
+
     def _run_batches(
         self, split: str, count: int, after_batch: Callable[[int, int], None]
     ) -> Generator[_EvalOutput]:
         """Yields each batch's valid rows, while another thread has the device work on the next."""
-        devices, examples = self._runtime.devices, self._bundle.splits[split]
+        devices, examples = self._runtime.devices, self._find_rows(split)
         if isinstance(examples, TFDataFunction):
             batches = tf_data_feed.evaluation_batches(examples, self._batch_size, devices.shard)
         else:
             if split not in self._batches:
                 size, shard = self._batch_size, devices.shard
-                self._batches[split] = inputs.make_eval_batches(self._bundle, split, size, shard)
+                self._batches[split] = inputs.make_eval_batches(
+                    self._bundle, split, size, shard, examples
+                )
             batches = inputs.stream_batches(self._batches[split], count, self._pool)
 
         def run(number: int) -> _EvalOutput:

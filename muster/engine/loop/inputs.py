@@ -12,7 +12,7 @@ from itertools import tee
 from typing import TYPE_CHECKING
 
 from muster.config.run_config import TaskName
-from muster.contracts import DataError, Problem
+from muster.contracts import DataError, Examples, Problem
 from muster.data.loader import Arrays, EvalBatches, ShardSpec, TaskPrepare, TrainBatches
 from muster.engine.experiment import Experiment
 from muster.engine.task_bundle import TaskBundle
@@ -50,7 +50,7 @@ class StepLoader:
         self._streams = {
             split: {
                 task: TrainBatches(
-                    bundle.splits[split],
+                    bundle.examples_to_load(split),
                     TaskPrepare.of(bundle.task, bundle.spec),
                     experiment.config.seed,
                     bundle.batch_size(experiment.trainer, training=True),
@@ -125,9 +125,13 @@ def dataset_batches(
     return loader.stream(positions(), pool)
 
 
-def make_eval_batches(bundle: TaskBundle, split: str, size: int, shard: ShardSpec) -> EvalBatches:
+def make_eval_batches(
+    bundle: TaskBundle, split: str, size: int, shard: ShardSpec, rows: Examples | None = None
+) -> EvalBatches:
+    """`rows` stand in for the split's examples."""
     prepare, report = TaskPrepare.of(bundle.task, bundle.spec), partial(_record_problem, bundle)
-    return EvalBatches(bundle.splits[split], prepare, size, shard, _label(bundle, split), report)
+    examples = bundle.splits[split] if rows is None else rows
+    return EvalBatches(examples, prepare, size, shard, _label(bundle, split), report)
 
 
 def stream_batches(batches: EvalBatches, count: int, pool: InputPool) -> Generator[Arrays]:

@@ -44,7 +44,7 @@ class TrainLoop:
     def run(self) -> Status:
         """Returns the status that the run ends with."""
         progress, steps = self.progress, self.experiment.steps
-        if (progress.ended_early_at or 0) >= steps:
+        if progress.ended_early_at and progress.ended_early_at >= steps:
             return "completed"
         status: Status = "completed"
         with ExitStack() as stack:
@@ -52,7 +52,8 @@ class TrainLoop:
                 stack.callback(callback.close)
             self.control.start()
             try:
-                if progress.step:  # A signal may have cut short the evaluation at this step.
+                # A signal may have cut short the evaluation at this step.
+                if progress.step or not steps:
                     self._log_and_evaluate()
                 while progress.step < steps:
                     due = progress.step + self._steps_until_due()

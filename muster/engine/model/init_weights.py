@@ -25,23 +25,30 @@ def load_initial_weights(experiment: Experiment, state: TrainState) -> None:
     """Loads pretrained weights, then a warm start over them. A resumed run needs neither."""
     trainer, models = experiment.trainer, state.models
     values = _read_warm_start(experiment, state) if trainer.warm_start else {}
-    models.pretrained = []
+    models.pretrained, loaded = [], set[str]()
     for task_model in models.tasks.values():
         model = task_model.model
         has_weights = isinstance(model, HasPretrainedWeights) and model.pretrained_weights
         if has_weights and not _replaces_pretrained(task_model, values):
-            load_matching(task_model.weights, model.pretrained_weights(), "the pretrained weights")
+            own = load_matching(
+                task_model.weights, model.pretrained_weights(), "the pretrained weights"
+            )
+            loaded |= {task_model.run_names[name] for name in own}
             if isinstance(model, HasPretrainedOrigin):
                 models.pretrained.append(dict(model.pretrained_origin()))
     if trainer.warm_start:
-        load_matching(models.weights, values, f"trainer.warm_start={trainer.warm_start}")
+        loaded |= load_matching(models.weights, values, f"trainer.warm_start={trainer.warm_start}")
+    untrained = [name for name in models.trainable if name not in loaded]
+    if not experiment.steps and untrained:
+        message = "trainer.steps=0 scores a model with untrained variables: %s."
+        log.warning(message, truncate_list(untrained, 3))
     state.updater.averages.restart()
 
 
 def load_matching(
     weights: variables.NamedVariables, values: Mapping[str, np.ndarray], source: str
-) -> None:
-    """Sets the variables whose name and shape match, and logs the rest."""
+) -> set[str]:
+    """Sets and returns the variables whose name and shape match, and logs the rest."""
     common = [name for name in weights if name in values]
     matching = {n: weights[n] for n in common if values[n].shape == tuple(weights[n].shape)}
     if not matching:
@@ -59,6 +66,7 @@ def load_matching(
         if names := [name for name in candidates if name not in loaded]:
             log.log(level, "%s: %s.", label, truncate_list(names, 3))
             log.debug("%s: %s.", label, ", ".join(names))
+    return set(matching)
 
 
 def find_warm_start_run(setting: str) -> RunFolder:
@@ -90,7 +98,8 @@ def _read_warm_start(experiment: Experiment, state: TrainState) -> checkpoints.A
 def _replaces_pretrained(model: TaskModel, values: Mapping[str, np.ndarray]) -> bool:
     """Returns whether a warm start sets all that pretrained weights could."""
     names = list(model.weights)
-    if model.bundle.config.model.entry.is_built_in:  # Those are only a backbone's.
-        names = [name for name in names if name.startswith("backbone/")] or names
+    # A built-in model's are only a backbone's, unless it has DETR's transformer.
+    if model.bundle.config.model.entry.is_built_in:
+        names = [name for name in names if name.startswith(("backbone/", "transformer/"))] or names
     shapes = ((model.run_names[name], tuple(model.weights[name].shape)) for name in names)
     return all(name in values and values[name].shape == shape for name, shape in shapes)

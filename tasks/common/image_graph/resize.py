@@ -1,4 +1,4 @@
-"""Pillow's bilinear resizing in a graph, with bit-identical results."""
+"""Pillow's bilinear and bicubic resizing in a graph, with bit-identical results."""
 
 from __future__ import annotations
 
@@ -14,28 +14,33 @@ def image_size(pixels: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.shape(pixels)[-3:-1], tf.float64)
 
 
-def resize(pixels: tf.Tensor, size: Any, window: tuple[Any, Any] | None = None) -> tf.Tensor:
-    """Resizes uint8 [height, width, channel] as `Image.resize` does with `BILINEAR`.
+def resize(
+    pixels: tf.Tensor, size: Any, window: tuple[Any, Any] | None = None, *, bicubic: bool = False
+) -> tf.Tensor:
+    """Resizes uint8 [height, width, channel] as `Image.resize` does with `BILINEAR` or `BICUBIC`.
 
     `window` crops first, and is ((top, left), (bottom, right)).
     """
     size = tf.cast(size, tf.int32)
     start, stop = (tf.cast(corner, tf.float32) for corner in window or ([0, 0], image_size(pixels)))
-    columns = _resize_rows(tf.transpose(pixels, [1, 0, 2]), size[1], start[1], stop[1])
-    return _resize_rows(tf.transpose(columns, [1, 0, 2]), size[0], start[0], stop[0])
+    columns = _resize_rows(tf.transpose(pixels, [1, 0, 2]), size[1], start[1], stop[1], bicubic)
+    return _resize_rows(tf.transpose(columns, [1, 0, 2]), size[0], start[0], stop[0], bicubic)
 
 
-def _resize_rows(rows: tf.Tensor, count: tf.Tensor, start: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:
+def _resize_rows(
+    rows: tf.Tensor, count: tf.Tensor, start: tf.Tensor, stop: tf.Tensor, bicubic: bool
+) -> tf.Tensor:
     length = tf.shape(rows)[0]
     step = tf.cast(stop - start, tf.float64) / tf.cast(count, tf.float64)
-    support = tf.maximum(step, 1.0)  # Downscaling widens the filter, which antialiases.
+    width = tf.maximum(step, 1.0)  # Downscaling widens the filter, which antialiases.
+    support = 2 * width if bicubic else width
     centres = tf.cast(start, tf.float64) + (tf.cast(tf.range(count), tf.float64) + 0.5) * step
     first = tf.maximum(tf.cast(centres - support + 0.5, tf.int32), 0)
     end = tf.minimum(tf.cast(centres + support + 0.5, tf.int32), length)
     taps = first + tf.range(tf.reduce_max(end - first))[:, None]
-    triangle = 1 - tf.abs((tf.cast(taps, tf.float64) - centres + 0.5) * (1 / support))
-    weights = tf.nn.relu(triangle) * tf.cast(taps < end, tf.float64)
-    weights = tf.cast(0.5 + weights / tf.reduce_sum(weights, axis=0) * _ONE, tf.int32)
+    x = tf.abs((tf.cast(taps, tf.float64) - centres + 0.5) * (1 / width))
+    weights = (_cubic(x) if bicubic else tf.nn.relu(1 - x)) * tf.cast(taps < end, tf.float64)
+    weights = tf.cast(tf.sign(weights) / 2 + weights / tf.reduce_sum(weights, 0) * _ONE, tf.int32)
     taps = tf.minimum(taps, length - 1)
 
     def apply_tap(tap: Any) -> tf.Tensor:
@@ -48,4 +53,10 @@ def _resize_rows(rows: tf.Tensor, count: tf.Tensor, start: tf.Tensor, stop: tf.T
         (1, apply_tap(0) + _ONE // 2),
         parallel_iterations=1,
     )
-    return tf.cast(tf.minimum(tf.bitwise.right_shift(total, 22), 255), tf.uint8)
+    return tf.cast(tf.clip_by_value(tf.bitwise.right_shift(total, 22), 0, 255), tf.uint8)
+
+
+def _cubic(x: tf.Tensor) -> tf.Tensor:
+    """Keys's kernel with a = -0.5, at distances that are not negative."""
+    outer = (((x - 5) * x + 8) * x - 4) * -0.5 * tf.cast(x < 2, x.dtype)
+    return tf.where(x < 1, (1.5 * x - 2.5) * x * x + 1, outer)

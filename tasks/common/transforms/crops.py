@@ -17,6 +17,7 @@ from muster.transforms import Context, move_annotations, window_matrix
 
 CropFraction = Annotated[float, Gt(0), Le(1)]
 
+BICUBIC_MARGIN = 2
 _MAX_LOG_ASPECT = math.log(4 / 3)
 
 
@@ -87,7 +88,13 @@ def center_crop(example: Example, /, *, fraction: CropFraction = 0.875) -> Examp
 
 
 def crop(
-    example: Example, size: tuple[int, ...], area: float, y: float = 0.5, x: float = 0.5
+    example: Example,
+    size: tuple[int, ...],
+    area: float,
+    y: float = 0.5,
+    x: float = 0.5,
+    *,
+    bicubic: bool = False,
 ) -> Example:
     """Returns a crop that is resized to `size`, by default at the centre, as in evaluation.
 
@@ -97,15 +104,15 @@ def crop(
         area: The crop's area as a fraction of the largest crop that fits.
         y: Its place, from 0 at the top to 1 at the bottom.
         x: Likewise from the left.
+        bicubic: Whether to interpolate so, from a file that is decoded large enough to stay sharp.
     """
     height, width = images.size_of(example["image"])
     fit, side = max(size[0] / height, size[1] / width), math.sqrt(area)
-    image = images.load(example["image"], fit / side)
+    image = images.load(example["image"], fit / side * (BICUBIC_MARGIN if bicubic else 1))
     top, bottom = _crop_range(size[0] / fit * side / height, y, image.height)
     left, right = _crop_range(size[1] / fit * side / width, x, image.width)
-    resized = image.resize(
-        (size[1], size[0]), Image.Resampling.BILINEAR, (left, top, right, bottom)
-    )
+    method = Image.Resampling.BICUBIC if bicubic else Image.Resampling.BILINEAR
+    resized = image.resize((size[1], size[0]), method, (left, top, right, bottom))
     return _replace_image(
         example, np.asarray(resized), (top, left, bottom, right), image.size[::-1]
     )

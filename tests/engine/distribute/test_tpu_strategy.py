@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from small_tasks import BUILT_IN_TASKS, small_run
+from small_tasks import BUILT_IN_TASKS, NEWER_MODELS, small_run
 from traced import set_up
 
 from muster import tf
@@ -76,7 +76,7 @@ def trace_evaluation(state, task):
     "case",
     [
         pytest.param(x, marks=[] if x == "supervised" else [pytest.mark.slow])
-        for x in BUILT_IN_TASKS
+        for x in [*BUILT_IN_TASKS, *NEWER_MODELS]
     ],
 )
 def test_every_task_traces_and_its_variables_survive_a_checkpoint(case, partitioned, tmp_path):

@@ -13,7 +13,7 @@ from trained import write_swatches
 import muster
 from muster import DataSpec
 from muster.config.compose import Composer
-from muster.models import backbones
+from muster.models.pretrained import conversion
 
 STILL = ["optimizer=sgd", "optimizer.learning_rate=1e-20", "trainer.steps=1", "trainer.pictures=0"]
 
@@ -68,7 +68,7 @@ def test_a_classifiers_rows_follow_their_names_and_it_needs_no_pretrained_weight
     shutil.copytree("old", "new")
     Path("new/7").rename("new/teal")
     first = muster.train(*settings, "data.path=old")
-    monkeypatch.setattr(backbones, "timm_weights", lambda _: pytest.fail("it asked the hub"))
+    monkeypatch.setattr(conversion, "timm_weights", lambda _: pytest.fail("it asked the hub"))
     warm = [f"trainer.warm_start={first['run_dir']}", "model.pretrained=some/weights", "seed=1"]
     second = muster.train(*settings, "data.path=new", *warm)
     assert (first["classes"][1:], second["classes"][:2]) == (["rosé", "sea green"],) * 2

@@ -14,7 +14,7 @@ from support import command, read_json, rows, weights
 import muster
 from muster import keras, register, tf
 from muster.config.compose import Composer
-from muster.models import applications
+from muster.models.backbones import applications
 from muster.registry.component import Component
 from muster.tasks.classification.task import Classification
 from muster.tasks.common.labels.losses import weights_by_class

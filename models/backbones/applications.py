@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from muster import ConfigError, keras, register, tf
+from muster.models.backbones.resnet import Pyramid
 from muster.models.blocks import IMAGENET_MEAN, IMAGENET_STD, lambda_layer
-from muster.models.resnet import Pyramid
 
 # Spelled out, since listing the backbones must not load TensorFlow. A test compares it with Keras.
 _REGNETS = ("002", "004", "006", "008", "016", "032", "040", "064", "080", "120", "160", "320")
@@ -68,16 +68,7 @@ def _register_application(name: str) -> None:
             return preprocess(standardised * IMAGENET_STD + IMAGENET_MEAN)
 
         preprocessing = lambda_layer(restandardise, name="backbone/pixels", dtype="float32")
-        try:
-            with tf.variable_creator_scope(_create_in_backbone_scope):
-                network = application(
-                    include_top=False,
-                    weights=None,
-                    input_tensor=preprocessing(images),
-                    input_shape=(*images.shape[1:3], 3),
-                )
-        except ValueError as error:
-            raise ConfigError(f"model.backbone: {class_name} refuses this input: {error}") from None
+        network = build_application(class_name, preprocessing(images), "backbone")
         _VARIABLES[preprocessing] = network.weights
         if not trunk:
             return _pyramid(network, images.shape[1])
@@ -90,10 +81,40 @@ def _register_application(name: str) -> None:
     register.backbone(name=name, load_weights=partial(load_weights, name))(build)
 
 
-def _create_in_backbone_scope(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
-    """Prefixes a variable's name with `backbone/`, which freezing and weight sharing match."""
-    with tf.name_scope(f"backbone/{tf.get_current_name_scope()}/"):
-        return create(**options)
+def build_application(
+    class_name: str, images: tf.Tensor, scope: str, **options: Any
+) -> keras.Model:
+    """Builds a network without its head. Freezing and weight sharing match the `scope`."""
+
+    def create_in_scope(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+        with tf.name_scope(f"{scope}/{tf.get_current_name_scope()}/"):
+            return create(**arguments)
+
+    # ConvNeXt would skip the layers before `images`, and read the whole model's input.
+    inputs = keras.Input(images.shape[1:]) if class_name.startswith("ConvNeXt") else images
+    try:
+        with tf.variable_creator_scope(create_in_scope):
+            network = getattr(keras.applications, class_name)(
+                include_top=False,
+                weights=None,
+                input_tensor=inputs,
+                input_shape=(*images.shape[1:3], 3),
+                **options,
+            )
+    except ValueError as error:
+        raise ConfigError(f"model.backbone: {class_name} refuses this input: {error}") from None
+    return network if inputs is images else _apply_layers(network, images)
+
+
+def _apply_layers(network: keras.Model, images: tf.Tensor) -> keras.Model:
+    """Calls the layers one by one, so that the model around them can freeze or tap any of them."""
+    tensors = {id(network.input): images}
+    for layer in network.layers[1:]:
+        node = layer.inbound_nodes[-1]
+        call = (node.call_args, node.call_kwargs)
+        arguments, options = tf.nest.map_structure(lambda x: tensors.get(id(x), x), call)
+        tensors[id(node.outputs)] = layer(*arguments, **options)
+    return keras.Model(keras.utils.get_source_inputs(images), tensors[id(network.output)])
 
 
 def _pyramid(network: keras.Model, height: int) -> Pyramid:

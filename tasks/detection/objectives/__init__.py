@@ -1,0 +1,1 @@
+"""The targets, losses and decoding of each family of detectors."""
