@@ -20,6 +20,7 @@ nav:
       - guides/data.md
       - guides/splits.md
       - guides/training.md
+      - guides/pretrained.md
       - guides/losses.md
       - guides/transforms.md
       - guides/callbacks.md

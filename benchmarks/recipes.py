@@ -26,6 +26,8 @@ SETTINGS = {
     "cars_cifar10": f"{NAS} trainer.eager=true",
     "nas_cell_cifar10": NAS,
     "efficientdet_coco": COCO,
+    "finetune_classifier": "data.path={subset}/images model.pretrained=null trainer.batch_size=2",
+    "finetune_detector": COCO,
     "mask_rcnn_coco": COCO,
     "panoptic_fpn_coco": COCO,
     "retinanet_coco": COCO,

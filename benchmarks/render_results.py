@@ -13,6 +13,7 @@ import indexing
 import input_cost
 import jinja2
 import learning
+import published_models
 import versus_model_garden
 from harness.measurement import RESULTS, Measurement, format_number
 from harness.process import ROOT, read_json
@@ -66,6 +67,7 @@ def render(results_dir: Path = RESULTS) -> dict[Path, str]:
     context = {path.stem: Results(path) for path in results_dir.glob("*.json")}
     context["speed_targets"] = versus_model_garden.TARGETS
     context["learning_cases"] = learning.CASES
+    context["models"] = published_models.MODELS
     context["memory_per_image_target"] = indexing.MEMORY_PER_IMAGE
     context["assumed_rates"] = input_cost.ASSUMED_RATES
     table = environment.get_template("readme_table.md.jinja").render(context)

@@ -37,6 +37,7 @@ SEARCH_TERMS = {
     "guides/devices": "Multi-GPU, distributed training, data parallelism, TPU, Slurm",
     "guides/export": "SavedModel, TFLite, deployment",
     "guides/extending": "custom metrics, callbacks, GAN",
+    "guides/pretrained": "Hugging Face, timm, LoRA, linear probe, zero-shot, ViT, DINOv2",
     "guides/predict": "inference",
     "guides/runs": "experiment tracking, TensorBoard, MLflow",
     "guides/input": "throughput, bottleneck",
@@ -45,7 +46,7 @@ SEARCH_TERMS = {
     "guides/tasks/classification": "data augmentation, Mixup, CutMix, RandAugment, multi-label, "
     "label smoothing, class imbalance, confusion matrix",
     "guides/tasks/detection": "mAP, mean average precision, IoU, NMS, non-maximum suppression, "
-    "Soft-NMS, confidence threshold, anchor, focal loss, FPN",
+    "Soft-NMS, confidence threshold, anchor, focal loss, FPN, DETR, sliced inference",
     "guides/tasks/nas": "NAS, DARTS, supernet",
     "guides/tasks/reinforcement": "PPO, GAE, rollout",
     "guides/tasks/segmentation": "Mask R-CNN, Faster R-CNN, mIoU, RPN, RLE",

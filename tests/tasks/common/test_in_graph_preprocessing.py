@@ -47,9 +47,13 @@ def host_and_graph(task, spec, name="serving_default"):
     return prepare_both
 
 
-def test_resizing_is_pillows_to_the_bit():
+@pytest.mark.parametrize("method", [Image.BILINEAR, Image.BICUBIC])
+def test_resizing_is_pillows_to_the_bit(method):
     specs = [[None, None, 3], tf.uint8], [[2], tf.int32], [[2, 2], tf.float64]
-    graph = tf.function(lambda x, size, box: resize(x, size, (box[0], box[1])), autograph=False)
+    graph = tf.function(
+        lambda x, size, box: resize(x, size, (box[0], box[1]), bicubic=method == Image.BICUBIC),
+        autograph=False,
+    )
     graph = graph.get_concrete_function(*(tf.TensorSpec(*spec) for spec in specs))
     rng = np.random.default_rng(0)
     for seed in range(150):
@@ -58,7 +62,7 @@ def test_resizing_is_pillows_to_the_bit():
             np.sort(rng.random((2, 2)), axis=0) * shape if seed % 2 else np.array([[0.0, 0], shape])
         )
         pixels = noise(*shape, 3, seed=seed)
-        expected = Image.fromarray(pixels).resize(size[::-1], Image.BILINEAR, box[:, ::-1].ravel())
+        expected = Image.fromarray(pixels).resize(size[::-1], method, box[:, ::-1].ravel())
         actual = graph(tf.constant(pixels), tf.constant(size, tf.int32), tf.constant(box))
         np.testing.assert_array_equal(actual, expected, err_msg=f"seed {seed}")
 

@@ -16,6 +16,7 @@ from tiny_backbone import tiny_backbone
 
 import muster
 from muster import tf
+from muster.config.compose import Composer
 from muster.tasks.detection import boxes
 from muster.tasks.detection.task import Detection
 
@@ -113,21 +114,28 @@ def test_a_run_on_files_trains_resumes_and_evaluates_on_other_data(capsys):
     assert json.loads(capsys.readouterr().out)["metrics"] == read_json("run/result.json")["metrics"]
 
 
-def test_local_pretrained_weights_load_where_shapes_match(capsys):
+def test_local_pretrained_weights_load_whole_or_not_at_all(capsys):
     kernel = np.random.default_rng(0).normal(size=(16, 3, 3, 3)).astype(np.float32)
     arrays = {"conv1.weight": kernel, "layer1.0.conv1.weight": kernel, "fc.bias": np.ones(1000)}
     arrays |= {"bn1.weight": np.full(16, 2.0), "bn1.running_mean": np.full(16, 3.0)}
     safetensors.numpy.save_file(arrays, "w.safetensors")
     overrides = [*TINY_DETECTOR, "model.max_level=3", "model.pretrained=w.safetensors"]
+    with pytest.raises(muster.ConfigError, match=r"layer1.0.conv1/kernel \(\[3, 3, 3, 16\], not"):
+        muster.train(*overrides)
+    for name, array in weights(muster.train(*overrides[:-1], "trainer.steps=0")).items():
+        layer, _, part = name.removeprefix("backbone/").partition("/")
+        parts = {"moving_mean": "running_mean", "moving_variance": "running_var", "beta": "bias"}
+        key = f"{layer}.{parts.get(part, 'weight')}"
+        if name.startswith("backbone/") and (key not in arrays or layer.startswith("layer")):
+            arrays[key] = array.transpose(3, 2, 0, 1).copy() if array.ndim > 1 else array
+    safetensors.numpy.save_file(arrays, "w.safetensors")
     run = muster.train(*overrides, "model.frozen_level=3", "trainer.steps=1", "trainer.pictures=0")
     assert (weights(run)["backbone/conv1/kernel"][0, 1, 2, 5] == kernel[5, 2, 0, 1]).all()
     assert (weights(run)["backbone/bn1/gamma"][0], weights(run)["backbone/bn1/moving_mean"][0]) == (
         2,
         3,
     )
-    messages = capsys.readouterr().err
-    assert "another shape: backbone/layer1.0.conv1/kernel." in messages
-    assert "not in the model: classifier/bias." in messages
+    assert "not in the model: classifier/bias." in capsys.readouterr().err
 
     overrides.append(tiny_backbone())
     safetensors.numpy.save_file({"fc.bias": np.ones(3)}, "w.safetensors")
@@ -158,3 +166,20 @@ def test_a_subclass_gets_int32_anchor_labels():
     batch = {"boxes": tf.constant([[[0.0, 0, 8, 8]]]), "labels": tf.constant([[3]])}
     labels = Mine().targets(model, batch, training=True)["anchor_labels"]
     assert (labels.dtype, labels.numpy().tolist()) == (tf.int32, [[3, -1]])
+
+
+@pytest.mark.parametrize(("side", "expected"), [(200, 384), (32, 640), (4, 1024)])
+def test_the_input_grows_until_small_objects_have_the_wanted_size(side, expected):
+    Path("set").mkdir()
+    Image.new("RGB", (1280, 640)).save("set/a.png")
+    Path("set/boxes.csv").write_text(f"file,xmin,ymin,xmax,ymax,label\na.png,0,0,{side},{side},x")
+    data = Composer().compose(["data.path=set", "data.object_size=16"]).run.data.build(None)
+    assert data.spec.input_shape == (expected // 2, expected, 3)
+
+
+def test_the_shorter_side_is_limited_on_the_host_and_in_an_export():
+    example = {"image": np.zeros((30, 40, 3), np.uint8), "boxes": [[0, 0, 30, 40]], "labels": [0]}
+    assert prepare(example, task=Detection(max_short_side=60))["boxes"].tolist() == [[0, 0, 60, 80]]
+    lines = ["task.max_short_side=40", "task.score_threshold=0", "trainer.steps=0", "run_dir=run"]
+    muster.train(*TINY_DETECTOR, *lines)
+    assert command("export", "run") == 0
