@@ -1,4 +1,4 @@
-"""Trains the two fine-tuning recipes, and races the detector against `retinanet_r18` to AP 0.5."""
+"""Trains the fine-tuning recipes, and races the detector against `retinanet_r18` to AP 0.5."""
 
 from __future__ import annotations
 
@@ -14,6 +14,13 @@ from harness.process import read_json, read_metrics, run_muster, split_arguments
 
 CLASSIFIER = "experiment=finetune_classifier data.path={data}/images data.folds=5"
 DETECTOR = "experiment=finetune_detector data.path={data}/bccd"
+SEMANTIC = "experiment=finetune_semantic data.path={data}/camvid data.ignore_label=11"
+# The set has only a test split, which the last step alone is scored on.
+TEXT = "experiment=finetune_text data.path={data}/banking77 trainer.eval_every=1000000"
+SST2 = (
+    "task=text model.pretrained=hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english "
+    "data.path={data}/sst2/test.tsv trainer.steps=0"
+)
 GOAL, EVERY, TIMED_STEPS = 0.5, 25, 10
 
 
@@ -34,6 +41,36 @@ def measure_detector(data: Path, scratch: Path) -> Measurements:
         "AP": Measurement(last["AP"], target=Target(at_least=0.60)),
         "AP50": Measurement(last["AP50"], target=Target(at_least=0.91)),
         **{f"test/{name}": Measurement(test[name]) for name in ("AP", "AP50")},
+        "time": Measurement(usage.seconds, "s"),
+    }
+
+
+def measure_semantic(data: Path, scratch: Path) -> Measurements:
+    usage = run_muster(*split_arguments(SEMANTIC, data=data), f"run_dir={scratch}")
+    run_muster("evaluate", scratch, "--split=test", "--checkpoint=last")
+    last = read_json(scratch / "result.json")["metrics"]
+    test = read_json(next(scratch.glob("evaluations/test-*/result.json")))["metrics"]
+    return {
+        "mean_iou": Measurement(last["mean_iou"], target=Target(at_least=0.68)),
+        "test/mean_iou": Measurement(test["mean_iou"]),
+        "time": Measurement(usage.seconds, "s"),
+    }
+
+
+def measure_text(data: Path, scratch: Path) -> Measurements:
+    usage = run_muster(*split_arguments(TEXT, data=data), f"run_dir={scratch}")
+    accuracy = read_json(scratch / "result.json")["metrics"]["accuracy"]
+    return {
+        "accuracy": Measurement(accuracy, target=Target(at_least=0.93)),
+        "time": Measurement(usage.seconds, "s"),
+    }
+
+
+def measure_sst2(data: Path, scratch: Path) -> Measurements:
+    usage = run_muster(*split_arguments(SST2, data=data), f"run_dir={scratch}")
+    correct = round(872 * read_json(scratch / "result.json")["metrics"]["accuracy"])
+    return {
+        "correct": Measurement(correct, target=Target(793, 795)),
         "time": Measurement(usage.seconds, "s"),
     }
 
@@ -70,7 +107,14 @@ def measure_race(data: Path, scratch: Path) -> Measurements:
     return counts | {"ratio": Measurement.median(ratios, target=Target(at_most=0.6))}
 
 
-PARTS = {"classifier": measure_classifier, "detector": measure_detector, "race": measure_race}
+PARTS = {
+    "classifier": measure_classifier,
+    "detector": measure_detector,
+    "race": measure_race,
+    "semantic": measure_semantic,
+    "text": measure_text,
+    "sst2": measure_sst2,
+}
 
 
 def measure(part: str, options: argparse.Namespace, scratch: Path) -> Measurements:

@@ -28,6 +28,8 @@ SETTINGS = {
     "efficientdet_coco": COCO,
     "finetune_classifier": "data.path={subset}/images model.pretrained=null trainer.batch_size=2",
     "finetune_detector": COCO,
+    "finetune_semantic": COCO,
+    "finetune_text": "model.pretrained=null task.tokenizer=null trainer.batch_size=8",
     "mask_rcnn_coco": COCO,
     "panoptic_fpn_coco": COCO,
     "retinanet_coco": COCO,

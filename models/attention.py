@@ -20,16 +20,17 @@ def attend(inputs: Sequence[tf.Tensor], heads: int, name: str) -> tf.Tensor:
     width = inputs[0].shape[-1]
 
     def attention(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+        lengths = [x.shape[1] or tf.shape(x)[1] for x in tensors[:3]]
         queries, keys, values = (
-            tf.transpose(tf.reshape(x, [-1, x.shape[1], heads, width // heads]), [0, 2, 1, 3])
-            for x in tensors[:3]
+            tf.transpose(tf.reshape(x, [-1, length, heads, width // heads]), [0, 2, 1, 3])
+            for x, length in zip(tensors, lengths, strict=False)
         )
         logits = tf.matmul(queries * (width // heads) ** -0.5, keys, transpose_b=True)
         logits = tf.cast(logits, tf.float32)
         for mask in tensors[3:]:
             logits += (tf.cast(mask, tf.float32)[:, None, None] - 1) * 1e9
         mixed = tf.matmul(tf.cast(tf.nn.softmax(logits), values.dtype), values)
-        return tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, mixed.shape[2], width])
+        return tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, lengths[0], width])
 
     return lambda_layer(attention, name=name)(list(inputs))
 

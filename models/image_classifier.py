@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +11,10 @@ from muster.bounds import Decay
 from muster.models.backbones.base import BackboneModel
 from muster.models.builder import register_preset
 from muster.models.classifiers import build_head, image_input
-from muster.models.pretrained import configs, conversion, hub
+from muster.models.pretrained import configs, conversion
 from muster.models.pretrained.conversion import Arrays
 
 _MIN_SIDE = 32  # A backbone halves its input five times.
-_HEAD = ("classifier/kernel", "classifier/bias")
 
 
 @register.model(defaults={"trainer.steps": 300, "trainer.batch_size": 16, "trainer.log_every": 25})
@@ -63,19 +61,7 @@ class ImageClassifier(BackboneModel):
         return self.finish(model, trunk)
 
     def fit_heads(self, model: keras.Model, arrays: Arrays, source: str) -> Arrays:
-        """Keeps a published head if it has all of the classes, by name or in ImageNet's order."""
-        if not all(name in arrays for name in _HEAD):
-            return arrays
-        head, classes = {name: arrays.pop(name) for name in _HEAD}, self.spec.classes
-        published = hub.read_class_names(source)
-        rows = conversion.match_classes(classes, published)
-        outputs = len(head["classifier/bias"])
-        if len(rows) == len(classes) and len(published) == outputs and list(classes) != published:
-            return arrays | {name: x[..., list(rows.values())] for name, x in head.items()}
-        # timm's heads have no names. Those for ImageNet are in the order of its ids.
-        are_ids = self.spec.class_ids or all(re.match(r"n\d{8}|\d+$", name) for name in classes)
-        is_in_order = list(classes) == published or are_ids or not (published or outputs == 1000)
-        return arrays | head if is_in_order and outputs == len(classes) else arrays
+        return conversion.fit_classifier(arrays, self.spec, source)
 
 
 def _register(name: str, source: str, summary: str, crop: float = 0.875, **model: Any) -> None:

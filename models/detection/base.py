@@ -14,8 +14,9 @@ from annotated_types import Ge, Le, MinLen
 
 from muster import ConfigError, DataSpec, keras, register, tf
 from muster.bounds import Positive, PositiveInt
-from muster.models.backbones.base import BackboneModel, Trunk
+from muster.models.backbones.base import BackboneModel
 from muster.models.backbones.features import to_levels
+from muster.models.backbones.fine_tuning import Trunk
 from muster.models.backbones.resnet import Pyramid
 from muster.models.blocks import batch_norm
 from muster.models.detection import necks as necks  # It registers the built-in ones.

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, Protocol
 
-from muster import ConfigError, DataSpec, Facts, keras, register, tf
+from muster import DataSpec, Facts, keras, register, tf
 from muster.bounds import Natural, Positive, PositiveInt
 from muster.data.structures.masks import SEMANTIC_OFFSET, stuff_classes, thing_classes
 from muster.models.backbones.resnet import Pyramid
-from muster.models.blocks import upsample_like
 from muster.models.detection.base import ClassAxes, Detector, HasAnchors, MinLevel
+from muster.models.semantic import check_groups, sum_levels
 
 log = logging.getLogger("muster")
 
@@ -138,27 +138,10 @@ class PanopticFPN(MaskRCNN):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.semantic_channels % self.semantic_groups:
-            raise ConfigError(
-                f"model.semantic_groups={self.semantic_groups} does not divide "
-                f"model.semantic_channels={self.semantic_channels}."
-            )
+        check_groups(self.semantic_channels, self.semantic_groups)
 
     def _dense(self, pyramid: Pyramid) -> dict[str, Any]:
-        """Adds the semantic head, which upsamples every level to the finest and sums them."""
-        finest, maps = min(pyramid), []
-        for level, x in pyramid.items():
-            for below in range(level - 1, finest - 1, -1) or [finest]:
-                name = f"semantic/level{level}.to{below}"
-                x = _conv(self.semantic_channels, 3, f"{name}.conv", "linear")(x)
-                x = keras.layers.GroupNormalization(
-                    self.semantic_groups, epsilon=1e-5, dtype="float32", name=f"{name}.norm"
-                )(x)
-                x = keras.layers.ReLU(name=f"{name}.act")(x)
-                if level > finest:
-                    x = upsample_like(x, pyramid[below], f"{name}.double")
-            maps.append(x)
-        total = keras.layers.Add(name="semantic/sum")(maps)
+        total = sum_levels(pyramid, self.semantic_channels, self.semantic_groups)
         output = _conv(SEMANTIC_OFFSET + len(stuff_classes(self.spec)), 1, "semantic/output")
         return super()._dense(pyramid) | {"semantic": output(total)}
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from muster import ConfigError
 from muster.models.pretrained import hub
 
 Settings = dict[str, Any]
@@ -25,6 +26,7 @@ _RESNETS = {
     ("bottleneck", 3, 4, 23, 3): "resnet101",
     ("bottleneck", 3, 8, 36, 3): "resnet152",
 }
+_TEXT_ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")
 _PILLOW_BICUBIC = 3
 
 
@@ -63,6 +65,34 @@ def describe_evaluation(source: str) -> Settings:
         "task.eval_crop": min(crop, 1.0),
         "task.eval_interpolation": "bicubic" if is_bicubic else "bilinear",
     }
+
+
+def describe_text_encoder(source: str) -> Settings:
+    """Returns the `model.*` settings of a BERT-style network. Weights alone have none."""
+    if not (config := hub.read_config(source)):
+        return {}
+    kind, activation = config.get("model_type"), config.get("hidden_act", config.get("activation"))
+    is_absolute = config.get("position_embedding_type", "absolute") == "absolute"
+    if kind not in _TEXT_ENCODERS or activation != "gelu" or not is_absolute:
+        raise ConfigError(
+            f"model.pretrained={source} is a {kind} with {activation}. Muster has these, with gelu "
+            f"and absolute positions: {', '.join(_TEXT_ENCODERS)}."
+        )
+    is_classifier = "SequenceClassification" in str(config.get("architectures"))
+    settings = {
+        "width": config.get("hidden_size") or config["dim"],
+        "depth": config.get("num_hidden_layers") or config["n_layers"],
+        "heads": config.get("num_attention_heads") or config["n_heads"],
+        "hidden_units": config.get("intermediate_size") or config["hidden_dim"],
+        "vocabulary_size": config["vocab_size"],
+        "positions": config["max_position_embeddings"],
+        "first_position": config["pad_token_id"] + 1 if "roberta" in kind else 0,
+        "token_types": config.get("type_vocab_size", 0),
+        "epsilon": config.get("layer_norm_eps", 1e-12),
+        "pool": ("relu" if kind == "distilbert" else "tanh") if is_classifier else "mean",
+        "backbone_lr_scale": 0.03,
+    }
+    return {f"model.{name}": value for name, value in settings.items()}
 
 
 def _read_size(size: int | Mapping[str, int]) -> list[int]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from muster import ConfigError, truncate_list
+from muster import ConfigError, DataSpec, truncate_list
 from muster.models.pretrained import hub
 
 Arrays = dict[str, np.ndarray]
@@ -51,11 +51,12 @@ _DETR: Sequence[Rule] = (
     (r"^bbox_predictor\.layers\.", "box_head/dense"),
     (r"^class_labels_classifier", "class_head/output"),
 )
+_HEAD = ("classifier/kernel", "classifier/bias")
 _HEADS = ("fc", "head", "head.fc", "classifier", "classifier.1")
 _UNUSED = re.compile(r"num_batches_tracked$|^embeddings\.mask_token$|^pooler\.")
 
 
-def timm_weights(source: str) -> Arrays:
+def timm_weights(source: str, rules: Sequence[Rule] = (*_RESNET, *_VIT, *_DETR)) -> Arrays:
     """Returns the arrays by Muster's variable names. A classifier's head is named `classifier`."""
     import safetensors.numpy
 
@@ -65,7 +66,7 @@ def timm_weights(source: str) -> Arrays:
         raise ConfigError(
             f"model.pretrained={source}: cannot read this as a safetensors file: {error}"
         ) from None
-    arrays = _fuse_qkv({rename(key, [*_RESNET, *_VIT, *_DETR]): x for key, x in stored.items()})
+    arrays = _fuse_qkv({rename(key, rules): x for key, x in stored.items()})
     converted = {}
     for key, array in arrays.items():
         if _UNUSED.search(key):
@@ -98,6 +99,22 @@ def match_classes(classes: Sequence[str], published: Sequence[str]) -> dict[int,
             for synonym in [name] if whole else name.split(","):
                 rows.setdefault(normalise(synonym), row)
     return {i: rows[normalise(x)] for i, x in enumerate(classes) if normalise(x) in rows}
+
+
+def fit_classifier(arrays: Arrays, spec: DataSpec, source: str) -> Arrays:
+    """Keeps a published head if it has all of the classes: by name, or numbered in its order."""
+    if not all(name in arrays for name in _HEAD):
+        return arrays
+    head, classes = {name: arrays.pop(name) for name in _HEAD}, spec.classes
+    published = hub.read_class_names(source)
+    rows = match_classes(classes, published)
+    outputs = len(head["classifier/bias"])
+    if len(rows) == len(classes) and len(published) == outputs and list(classes) != published:
+        return arrays | {name: x[..., list(rows.values())] for name, x in head.items()}
+    # timm's heads have no names. Those for ImageNet are in the order of its ids.
+    are_ids = spec.class_ids or all(re.match(r"n\d{8}|\d+$", name) for name in classes)
+    is_in_order = list(classes) == published or are_ids or not (published or outputs == 1000)
+    return arrays | head if is_in_order and outputs == len(classes) else arrays
 
 
 def check_complete(

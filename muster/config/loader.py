@@ -111,13 +111,20 @@ def _key(line: str) -> str:
 def _more_specific_choices(
     config: keys.Config, hydra_choices: Mapping[str, str], overridden: list[str]
 ) -> list[str]:
-    """Returns overrides that let a model's choice for a group, say, win over the task's."""
+    """Returns overrides that let a model's choice for a group, say, win over the task's.
+
+    A task may also choose by the keys that are set, as `data.target` chooses a table.
+    """
     chosen = keys.chosen_entries(config)
     task = chosen.pop("task")
+    imply: Any = getattr(task.target, "imply_choices", lambda _: {})
     return [
         f"{group}={name}"
-        for entry in chosen.values()
-        for group, name in entry.defaults.items()
+        for defaults in (
+            *(entry.defaults for entry in chosen.values()),
+            imply(keys.flatten(config)),
+        )
+        for group, name in defaults.items()
         if group in GROUPS and group not in overridden
         if name != hydra_choices.get(group) == task.defaults.get(group)
     ]

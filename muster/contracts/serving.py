@@ -60,6 +60,10 @@ class Serving(abc.ABC):
     """Whether the task can be traced with a dynamic batch size, which makes an export faster."""
     finds_objects: ClassVar[bool] = False
     """Whether `describe` returns detections as `objects`, which can be saved as COCO results."""
+    takes_strings: ClassVar[bool] = False
+    """Whether a `str` from Python is an input itself, and only a `Path` names a file."""
+    echoed_fields: ClassVar[Sequence[str]] = ()
+    """The fields from `Task.prepare` that join the outputs, in a prediction and in an export."""
 
     def __init_subclass__(cls, task: type[Task] | None = None) -> None:
         if task:
@@ -101,6 +105,10 @@ class Serving(abc.ABC):
 
     def picture(self, example: Example, outputs: Outputs) -> np.ndarray | None:
         """Draws a prediction as a uint8 RGB image, or returns None."""
+        return None
+
+    def encode_mask(self, example: Example, outputs: Outputs) -> bytes | None:
+        """Returns a prediction as the PNG that `predict --masks` writes, or None."""
         return None
 
     def signatures(self) -> Mapping[str, Signature]:

@@ -80,6 +80,12 @@ class Task(abc.ABC):
     The first is the default, unless `survey` names another in `spec.facts["monitor"]`.
     """
 
+    learned_facts: ClassVar[Sequence[str]] = ()
+    """The facts that `survey` learns from the training split, such as a vocabulary.
+
+    On a resume, a warm start or an evaluation, its `spec` already has the earlier run's.
+    """
+
     def survey(self, spec: DataSpec, splits: Mapping[str, Examples]) -> DataSpec:
         """Inspects the data before the model is built, and returns `spec` with any new facts."""
         return spec
@@ -90,6 +96,14 @@ class Task(abc.ABC):
         It runs on several threads. Use `rng` for all randomness. It is None in evaluation.
         """
         return example
+
+    def needs_prepare(self, spec: DataSpec) -> bool:
+        """Returns whether `prepare` changes this data. If not, arrays are batched much faster."""
+        return getattr(self.prepare, "__func__", None) is not Task.prepare
+
+    def measure_lengths(self, examples: Examples, spec: DataSpec) -> np.ndarray | None:
+        """Returns each training example's length, so that a batch gets similar ones, or None."""
+        return None
 
     def for_model(self, model: keras.Model, spec: DataSpec, sample: Batch) -> Task:
         """Returns the task to use once the model is built, which may be a copy from `knowing`.
@@ -138,6 +152,10 @@ class Task(abc.ABC):
 
     def picture(self, example: Example, prediction: Any, spec: DataSpec) -> np.ndarray | None:
         """Draws a validation example and its prediction as a uint8 RGB image, or returns None."""
+        return None
+
+    def write_caption(self, example: Example, prediction: Any, spec: DataSpec) -> str | None:
+        """Describes the same in text, which the report shows below any picture."""
         return None
 
     def _require_field(self, batch: Batch, name: str, method: str) -> tf.Tensor:

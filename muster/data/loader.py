@@ -34,6 +34,7 @@ Prepare = Callable[[Example, np.random.Generator | None], Example]
 _SMALL_BYTES = 2**20
 # With half of the examples bad, this many draws never all fail. With 99%, they often do.
 _REPLACEMENT_DRAWS = 100
+_SORTED_BATCHES = 50
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class TaskPrepare:
     @classmethod
     def of(cls, task: Task, spec: DataSpec) -> TaskPrepare | None:
         """Returns None if the task takes its examples as they are."""
-        return None if getattr(task.prepare, "__func__", None) is Task.prepare else cls(task, spec)
+        return cls(task, spec) if task.needs_prepare(spec) else None
 
     def __call__(self, example: Example, rng: np.random.Generator | None) -> Example:
         if isinstance(example, ReadyExample):
@@ -134,7 +135,7 @@ class Batches(abc.ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out what only the process that plans and finishes the batches needs."""
-        return vars(self) | {"_report": None, "_order": None}
+        return vars(self) | {"_report": None, "_order": None, "_example_lengths": None}
 
     @abc.abstractmethod
     def _locate(self, number: int) -> tuple[np.ndarray, np.ndarray]:
@@ -290,7 +291,7 @@ class TrainBatches(Batches):
 
     A step's arrays have the leading axes [local replica, micro-batch, example]. A bad example is
     replaced by one of its group that depends only on the seed and the position. `length` is the
-    number of batches in the whole schedule.
+    number of batches in the whole schedule. With `example_lengths`, a batch's are similar.
     """
 
     def __init__(
@@ -305,7 +306,9 @@ class TrainBatches(Batches):
         label: str = "the data",
         report: Callable[[Problem], None] | None = None,
         length: float = math.inf,
+        example_lengths: np.ndarray | None = None,
     ) -> None:
+        self._example_lengths = example_lengths
         self._step_size, self._length = accumulate * batch_size, length
         offsets = shard.select(np.arange(self._step_size).reshape(accumulate, batch_size))
         super().__init__(examples, prepare, offsets.shape, seed, name, label, report)
@@ -330,7 +333,11 @@ class TrainBatches(Batches):
         if self.in_order:
             return self._groups[group].indices
         rng = make_rng(self._seed, f"order{self._name}{group or ''}", epoch)
-        return rng.permutation(self._groups[group].indices)
+        order, size = rng.permutation(self._groups[group].indices), self._groups[group].per_step
+        if self._example_lengths is not None:
+            whole = order[-epoch * len(order) % size :]  # The first batch began in the last epoch.
+            _group_by_length(whole[: len(whole) // size * size], self._example_lengths, size, rng)
+        return order
 
     def _locate(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         indices = np.empty(len(self._offsets), np.int64)
@@ -362,6 +369,16 @@ class TrainBatches(Batches):
 
     def _replaced_index(self, replacement: int) -> int:
         return replacement
+
+
+def _group_by_length(
+    order: np.ndarray, lengths: np.ndarray, size: int, rng: np.random.Generator
+) -> None:
+    """Sorts runs of several batches by length, and then shuffles the batches, in place."""
+    count = len(order) // size
+    runs = np.arange(len(order)) // (size * min(count // 4 + 1, _SORTED_BATCHES))
+    batches = order[np.lexsort((lengths[order], runs))].reshape(count, size)
+    order[:] = batches[rng.permutation(count)].ravel()
 
 
 class EvalBatches(Batches):

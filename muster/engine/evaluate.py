@@ -30,7 +30,7 @@ from muster.engine.model.build import ModelSet
 from muster.engine.task_bundle import TaskBundle
 from muster.engine.workers.pool import InputPool
 from muster.runs import checkpoints, per_example, plugin_code, storage
-from muster.runs.folder import FORMAT, RunFolder
+from muster.runs.folder import CAPTIONS_FILE, FORMAT, RunFolder
 
 _MAY_CHANGE = (
     "precision",
@@ -118,6 +118,8 @@ def evaluate(
             storage.write_json(path / "result.json", result)
             for picture, pixels in evaluation.pictures.items():
                 storage.write_atomic(path / f"{picture}.png", to_png(pixels))
+            if evaluation.captions:
+                storage.write_json(path / CAPTIONS_FILE, evaluation.captions)
             result["saved_in"] = str(path)
         except OSError as error:
             log.warning("The metrics are not saved: cannot write %s: %s.", path, error.strerror)
@@ -187,5 +189,6 @@ def _load_split(
         )
     # On the run's own data the task surveys all splits, as in training, so that the metrics agree.
     chosen = {name: splits[name]}
-    bundle = TaskBundle.create(task, config, data, splits if same_data else chosen, splitter)
+    surveyed = splits if same_data else chosen
+    bundle = TaskBundle.create(task, config, data, surveyed, splitter, trained_spec)
     return dataclasses.replace(bundle, splits=chosen), name

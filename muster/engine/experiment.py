@@ -45,7 +45,8 @@ class Experiment:
             held = getattr(sources.get(key), "fingerprint", None)
             if key not in sources or (known and held not in (None, known.fingerprint)):
                 sources[key] = data_sources.read(task, recorded=known)
-            bundle = TaskBundle.for_training(name, task, sources[key], known and known.spec)
+            specs = known and known.spec, data_sources.find_spec_of_weights(config, name)
+            bundle = TaskBundle.for_training(name, task, sources[key], *specs)
             tasks[name] = actions.reserve_split(bundle, config)
         if len(tasks) > 1 and any(bundle.is_streamed for bundle in tasks.values()):
             raise ConfigError(f"{config.task}: a tf.data function can feed only a single task.")

@@ -6,6 +6,7 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from muster.contracts import (
 from muster.contracts.hooks import PredictsOnTiles
 from muster.data.holdout.splitter import Holdout, Splitter
 from muster.data.loader import TaskPrepare
-from muster.data.tf_dataset import TFDataFunction
+from muster.data.tf_dataset import TFDataAdapter, TFDataFunction
 from muster.engine.datasets import bad_examples, data_sources
 
 RESERVED = "reserved"
@@ -68,15 +69,19 @@ class TaskBundle:
         data: Data,
         splits: Mapping[str, Examples],
         splitter: Splitter,
+        earlier: DataSpec | None = None,
     ) -> TaskBundle:
-        """Builds the task, and lets it survey the splits."""
+        """Builds the task, and lets it survey the splits. `earlier` belongs to its weights."""
         task = config.task.build()
+        known = earlier.facts if earlier else {}
+        facts = {**data.spec.facts, **{k: known[k] for k in task.learned_facts if k in known}}
         if isinstance(task, PredictsOnTiles) and task.is_tiled:
             if config.eval_batches:
                 raise ConfigError("eval_batches: with tiles, every image is scored whole.")
             if any(isinstance(split, TFDataFunction) for split in splits.values()):
                 raise ConfigError("task.tile_size: a tf.data function makes its own inputs.")
-        data = dataclasses.replace(data, spec=task.survey(data.spec, splits))
+        spec = task.survey(dataclasses.replace(data.spec, facts=facts), splits)
+        data = dataclasses.replace(data, spec=spec)
         try:
             json.dumps(dict(data.spec.facts))
         except TypeError as error:
@@ -85,12 +90,18 @@ class TaskBundle:
 
     @classmethod
     def for_training(
-        cls, name: TaskName, config: TaskConfig, source: Any, known: DataSpec | None = None
+        cls,
+        name: TaskName,
+        config: TaskConfig,
+        source: Any,
+        known: DataSpec | None = None,
+        earlier: DataSpec | None = None,
     ) -> TaskBundle:
         """Checks `source`, which the data entry has returned, and gives it a validation split."""
         data, splitter = data_sources.standardise(config, source, known)
         bad_examples.report(data, config, name)
-        return cls.create(name, config, data, data_sources.hold_out(config, splitter), splitter)
+        splits = data_sources.hold_out(config, splitter)
+        return cls.create(name, config, data, splits, splitter, earlier)
 
     @property
     def prefix(self) -> str:
@@ -112,6 +123,12 @@ class TaskBundle:
     def is_streamed(self) -> bool:
         """Whether each host builds its training data itself, from a tf.data function."""
         return isinstance(self.splits.get("train"), TFDataFunction)
+
+    @cached_property
+    def train_lengths(self) -> np.ndarray | None:
+        train = self.splits["train"]
+        is_indexed = not isinstance(train, TFDataAdapter | TFDataFunction)
+        return self.task.measure_lengths(train, self.spec) if is_indexed else None
 
     def examples_to_load(self, split: str) -> Examples:
         return self.with_features.get(split, self.splits[split])

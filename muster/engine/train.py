@@ -42,7 +42,7 @@ from muster.engine.loop.step_runner import StepRunner
 from muster.engine.loop.train_loop import TrainLoop
 from muster.engine.loop.train_state import TrainState
 from muster.engine.model import loaded_runs
-from muster.engine.model.init_weights import find_warm_start_run, load_initial_weights
+from muster.engine.model.init_weights import load_initial_weights
 from muster.engine.run_builder import RunBuilder
 from muster.runs import checkpoints, plugin_code
 from muster.runs.checkpoints import Checkpoint
@@ -110,7 +110,7 @@ def train(
         inherited: overlap.Records = {}
         if warm_start := experiment.trainer.warm_start:
             if writable:
-                source = find_warm_start_run(warm_start)
+                source = data_sources.find_warm_start_run(warm_start)
                 inherited = overlap.read_inherited(experiment, source, folder if recorded else None)
             broadcast = runtime.devices.broadcast
             experiment = overlap.mark_trained_on(experiment, "validation", inherited, broadcast)

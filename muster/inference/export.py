@@ -103,7 +103,7 @@ def export(
 
 
 def _read_examples(predictor: Predictor, files: Sequence[str]) -> list[Example]:
-    items = list(predictor.read(files))
+    items = list(predictor.read_files(files))
     if bad := next((item for item in items if item.error), None):
         raise DataError(f"--check {bad.source['file']}: {bad.error}.")
     return [item.example for item in items]

@@ -91,13 +91,16 @@ class Predictor:
             _, predictions = tracing.call(task.postprocess, model, batch, outputs)
             named: Tensors = tracing.call(self.serving.outputs, predictions)
         check_batch_axis(named, batch)
-        return named
+        return {**named, **{name: batch[name] for name in self.serving.echoed_fields}}
 
     def read(self, sources: Iterable[Any]) -> Iterator[Item]:
         """Yields the prepared examples of files, folders and Python values, in order."""
         expanded = chain.from_iterable(map(self._expand_folder, sources))
         with closing(prefetch(self._read_items, expanded, self._threads)) as stream:
             yield from chain.from_iterable(stream)
+
+    def read_files(self, names: Sequence[str]) -> Iterator[Item]:
+        return self.read(map(Path, names) if self.serving.takes_strings else names)
 
     def prepare(self, source: dict[str, Any], example: Example | DataError) -> Item:
         """Prepares an example as for evaluation."""
@@ -146,7 +149,7 @@ class Predictor:
         return item.source | self.serving.describe(item.example, item.outputs)
 
     def _expand_folder(self, source: Any) -> Sequence[Any]:
-        if not isinstance(source, str | os.PathLike):
+        if not isinstance(source, os.PathLike if self.serving.takes_strings else str | os.PathLike):
             return [source]
         path = Path(os.path.expanduser(source))
         if not os.path.exists(path):

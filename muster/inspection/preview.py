@@ -13,7 +13,7 @@ from muster.contracts.hooks import MixesBatches
 from muster.contracts.seeds import make_rng
 from muster.contracts.stream import POSITION, StreamPosition
 from muster.data.io import images
-from muster.data.io.drawing import draw_targets
+from muster.data.io.drawing import draw_label_map, draw_targets
 from muster.data.structures.keypoints import layout
 from muster.inspection.statistics import get_input, source_file
 
@@ -97,6 +97,8 @@ def _draw_tile(prepared: Example, spec: DataSpec) -> Image.Image | None:
     tile = image.resize(size, Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BILINEAR)
     if values.ndim == 3 and prepared.keys() >= {"boxes", "labels"}:
         draw_targets(tile, prepared, spec)
+    elif values.ndim == 3 and np.shape(prepared.get("mask")) == values.shape[:2] and spec.classes:
+        return draw_label_map(tile, prepared["mask"], spec)
     return tile
 
 

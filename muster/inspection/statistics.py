@@ -70,7 +70,7 @@ def _summarize_split(
             measured[name].append(value)
         if spec.classes:
             np.add.at(class_counts, _class_indices(example, len(spec.classes), facts), 1)
-        if (digest := _digest(content)) is not None:
+        if (digest := _digest(content) or _digest_record(example)) is not None:
             digests.append((digest, str(source_file(content) or f"example {index}")))
     sizes = {name: np.hstack(values) for name, values in measured.items()}
     summary: dict[str, Any] = {"examples": len(examples), "counted": count}
@@ -88,6 +88,8 @@ def _measure(example: Example, content: Any, facts: Facts) -> dict[str, Any]:
     if source_file(content) or "image" in example or facts.pixels:
         size = content.size if isinstance(content, StoredVideo) else images.size_of(content)
         sizes |= {"width": size[1], "height": size[0]}
+    if isinstance(example.get("text"), str):
+        sizes["characters"] = len(example["text"]) + len(example.get("text_pair", ""))
     if "boxes" in example and "labels" in example:
         top, left, bottom, right = np.asarray(example["boxes"], float).reshape(-1, 4).T
         sizes |= {"objects": len(top), "box_width": right - left, "box_height": bottom - top}
@@ -109,6 +111,13 @@ def _digest(content: Any) -> bytes | str | None:
     if isinstance(content, np.ndarray) and content.size > 1:
         return hashlib.sha256(repr(content.shape).encode() + content.tobytes()).digest()
     return None
+
+
+def _digest_record(example: Example) -> bytes | None:
+    """Hashes a text, or a table's row."""
+    names = sorted(name for name in example if name.startswith(("text", "input/")))
+    cells = [np.asarray(example[name]).tolist() for name in names]
+    return hashlib.sha256(repr(cells).encode()).digest() if cells else None
 
 
 def _quantiles(values: np.ndarray) -> dict[str, float]:

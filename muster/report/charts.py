@@ -14,8 +14,10 @@ import numpy as np
 from PIL import Image
 
 from muster.compat import remote
+from muster.contracts import DataError
 from muster.report.text import format_setting
 from muster.runs import storage
+from muster.runs.folder import CAPTIONS_FILE
 from muster.runs.query import compare
 from muster.runs.query.summary import RunSummary, is_number
 
@@ -112,18 +114,21 @@ def objective_scores(runs: Sequence[RunSummary]) -> dict[str, list[float | None]
     return scores
 
 
-def read_images(run: RunSummary) -> tuple[int, list[str]] | None:
-    """Returns the step of the best evaluation, or else the last, and its images as data URLs."""
+def read_images(run: RunSummary) -> tuple[int, list[tuple[str, str]]] | None:
+    """Returns the best evaluation's step, or else the last's, and its data URLs and captions."""
     try:
         folders = run.folder.image_folders()
         if not folders:
             return None
         step = run.best_step if run.best_step in folders else max(folders)
-        names = [name for name in storage.list_names(folders[step]) if name.endswith(".png")]
-        files = [folders[step] / name for name in names[:_MAX_IMAGES]]
-        urls = storage.map_concurrently(_to_data_url, files)
-        return (step, urls) if urls else None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        names = storage.list_names(folder := folders[step])
+        captions = storage.read_json(folder / CAPTIONS_FILE) if CAPTIONS_FILE in names else {}
+        drawn = [name[:-4] for name in names if name.endswith(".png")][:_MAX_IMAGES]
+        urls = storage.map_concurrently(_to_data_url, [folder / f"{x}.png" for x in drawn])
+        by_name = dict(zip(drawn, urls, strict=True))
+        shown = list(dict.fromkeys([*drawn, *captions]))[:_MAX_IMAGES]
+        return (step, [(by_name.get(x, ""), captions.get(x, "")) for x in shown]) if shown else None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, DataError) as error:
         log.warning("Leaving out the images in %s/images: %s", run.path, error)
         return None
 

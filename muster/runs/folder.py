@@ -23,6 +23,7 @@ from muster.runs.storage import AnyPath, to_path
 FORMAT = 1
 SWEEP_FILE = "sweep.json"
 PREDICTIONS_FILE = "predictions.jsonl"
+CAPTIONS_FILE = "captions.json"
 TAGS_FILE = "tags.json"  # A separate file, so that a run can be tagged while it trains.
 
 T = TypeVar("T")
@@ -211,6 +212,9 @@ class RunFolder:
 
     def write_image(self, step: int, name: str, png: bytes) -> None:
         storage.write_atomic(self.path / "images" / f"step-{step:07d}" / f"{name}.png", png)
+
+    def write_captions(self, step: int, captions: Mapping[str, str]) -> None:
+        storage.write_json(self.path / "images" / f"step-{step:07d}" / CAPTIONS_FILE, captions)
 
     def tags(self) -> list[str]:
         path = self.path / TAGS_FILE

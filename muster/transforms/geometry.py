@@ -44,6 +44,7 @@ def move_annotations(example: Example, matrix: np.ndarray, size: Sequence[int]) 
 
     An object that has a mask gets that mask's bounding box, and any other the box around its moved
     corners. An object that leaves the image is dropped, and a keypoint that does becomes invisible.
+    In a semantic `mask`, what the image no longer covers becomes -1, which is ignored.
     """
     moved, matrix = dict(example), np.asarray(matrix, float)[:2]
     if "keypoints" in example:
@@ -52,6 +53,8 @@ def move_annotations(example: Example, matrix: np.ndarray, size: Sequence[int]) 
         moved["visible"] = inside & (np.asarray(example.get("visible", True)) > 0)
     if "masks" in example:
         moved["masks"] = _move_masks(example["masks"], matrix, size)
+    if "mask" in example and "image" in example:
+        moved["mask"] = resample.warp_labels(example["mask"], matrix, size)
     if "boxes" not in example:
         return moved
     corners = np.reshape(example["boxes"], (-1, 4))[:, [[1, 0], [3, 0], [1, 2], [3, 2]]]

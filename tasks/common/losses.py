@@ -128,12 +128,14 @@ def dice(
     /,
     *,
     smooth: Positive = 1.0,
+    per_class: bool = False,
     multi_label: MultiLabel = "auto",
 ) -> tf.Tensor:
     """The soft Dice loss, over all classes and pixels of an example. It takes logits.
 
     Args:
         smooth: Is added to the numerator and the denominator.
+        per_class: Average the losses of the classes that an example has, so that small ones count.
         multi_label: As for `cross_entropy`.
     """
     targets, axes = _to_vectors(labels, logits), list(range(1, logits.shape.rank))
@@ -141,8 +143,13 @@ def dice(
         probabilities = tf.sigmoid(logits)
     else:  # A pixel without a label counts for nothing.
         probabilities = tf.nn.softmax(logits) * tf.reduce_sum(targets, axis=-1, keepdims=True)
+    axes = axes[:-1] if per_class else axes
     overlap = 2 * tf.reduce_sum(targets * probabilities, axes)
-    return 1 - (overlap + smooth) / (tf.reduce_sum(targets + probabilities, axes) + smooth)
+    losses = 1 - (overlap + smooth) / (tf.reduce_sum(targets + probabilities, axes) + smooth)
+    if not per_class:
+        return losses
+    present = tf.cast(tf.reduce_sum(targets, axes) > 0, losses.dtype)
+    return tf.reduce_sum(losses * present, -1) / tf.maximum(tf.reduce_sum(present, -1), 1)
 
 
 @register.loss

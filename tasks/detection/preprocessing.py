@@ -12,8 +12,7 @@ from PIL import Image
 from muster import DataSpec, Example, Facts
 from muster.data.io import images
 from muster.data.structures.boxes import GroundTruth
-
-PAD_COLOUR = (124, 116, 104)  # ImageNet's mean, which the models normalise to zero
+from muster.tasks.common.tiles import PAD_COLOUR
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,9 @@ from muster.data.io import images
 from muster.tasks.common.image_graph.resize import resize
 from muster.tasks.common.image_graph.serving import ImageServing
 from muster.tasks.common.labels.serving import label_tensors
+from muster.tasks.common.tiles import PAD_COLOUR
 from muster.tasks.common.transforms import lists
 from muster.tasks.detection.metrics import Detections
-from muster.tasks.detection.preprocessing import PAD_COLOUR
 from muster.tasks.detection.task import Detection
 
 # Rounding decides which of two nearly equal scores survives NMS. An export may therefore differ

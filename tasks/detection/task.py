@@ -29,6 +29,7 @@ from muster import (
 )
 from muster.bounds import Decay, Fraction, NonNegative, Positive, PositiveInt
 from muster.data.io import images
+from muster.tasks.common.tiles import Corner, draw_corner, find_shape, list_corners
 from muster.tasks.detection import boxes, tiles
 from muster.tasks.detection.base import ObjectTask, PositiveFraction, task_defaults
 from muster.tasks.detection.metrics import COCO_METRICS, BoxAP, Detections, strip_padding
@@ -118,7 +119,9 @@ class Detection(ObjectTask):
 
     def prepare(self, example: Example, spec: DataSpec, rng: np.random.Generator | None) -> Example:
         if self.tile_size and rng is None:
-            example = tiles.cut(example, example.get("tile", (0, 0)), self._tile_shape(spec))
+            example = tiles.cut(
+                example, example.get("tile", (0, 0)), find_shape(self.tile_size, spec)
+            )
         return super().prepare(example, spec, rng)
 
     def for_model(self, model: keras.Model, spec: DataSpec, sample: Batch) -> Task:
@@ -177,29 +180,27 @@ class Detection(ObjectTask):
     def is_tiled(self) -> bool:
         return bool(self.tile_size)
 
-    def list_tiles(self, example: Example, spec: DataSpec) -> list[tiles.Corner]:
+    def list_tiles(self, example: Example, spec: DataSpec) -> list[Corner]:
         size = images.size_of(example["image"])
-        return tiles.list_corners(size, self._tile_shape(spec), self.tile_overlap)
+        return list_corners(size, find_shape(self.tile_size, spec), self.tile_overlap)
 
     def merge_tiles(
         self, example: Example, spec: DataSpec, corners: Sequence[Any], predictions: Sequence[Any]
     ) -> Mapping[str, np.ndarray]:
         found, size = list(map(self._finish, predictions)), images.size_of(example["image"])
-        return tiles.merge(found, corners, self._tile_shape(spec), size, self.max_detections)
+        return tiles.merge(
+            found, corners, find_shape(self.tile_size, spec), size, self.max_detections
+        )
 
     def _finish(self, prediction: Mapping[str, np.ndarray]) -> Detections:
         detections: Detections | None = self.finish_nms("on_host", prediction)
         return strip_padding(prediction) if detections is None else detections
 
-    def _tile_shape(self, spec: DataSpec) -> list[int]:
-        sides = spec.input_shape[:2]
-        return [max(round(side * (self.tile_size or 0) / max(sides)), 1) for side in sides]
-
     def _crop(self, example: Example, spec: DataSpec, rng: np.random.Generator) -> Example:
         if not self.tile_size:
             return example
-        shape = self._tile_shape(spec)
-        return tiles.cut(example, tiles.draw_corner(example, shape, rng), shape)
+        shape = find_shape(self.tile_size, spec)
+        return tiles.cut(example, draw_corner(example, shape, rng), shape)
 
     def _find_objective(self, model: keras.Model | None = None) -> DetectionObjective:
         own = self._own_objective or getattr(model, "objective", None)

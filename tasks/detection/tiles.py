@@ -2,51 +2,26 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image
 
 from muster import Example
-from muster.data.io import images
 from muster.data.structures.boxes import GroundTruth, box_areas
+from muster.tasks.common.tiles import Corner, cut_image
 from muster.tasks.detection.metrics import Detections
-from muster.tasks.detection.preprocessing import PAD_COLOUR
-
-Corner = tuple[int, int]
-"""A tile's top and left, in the image's pixels."""
 
 _MIN_VISIBLE = 0.25  # Less of an object than this is not trained on.
 _BORDER = 0.01  # A box within this fraction of a tile from its side may be cut off there.
 
 
-def list_corners(size: Sequence[int], tile: Sequence[int], overlap: float) -> list[Corner]:
-    """Spreads the fewest tiles that overlap by at least this fraction evenly over the image."""
-    starts = []
-    for side, length in zip(size, tile, strict=True):
-        excess = max(side - length, 0)
-        count = int(np.ceil(excess / (length * (1 - overlap)) - 1e-9)) + 1
-        starts.append(np.linspace(0, excess, count).round().astype(int).tolist())
-    return list(itertools.product(starts[0], starts[1]))
-
-
-def draw_corner(example: Example, tile: Sequence[int], rng: np.random.Generator) -> Corner:
-    """Draws a centre anywhere in the image, so that its edges are not seen too rarely."""
-    size = np.array(images.size_of(example["image"]))
-    corner = (rng.integers(size) - np.array(tile) // 2).clip(0, np.maximum(size - tile, 0))
-    return int(corner[0]), int(corner[1])
-
-
 def cut(example: Example, corner: Corner, tile: Sequence[int]) -> Example:
     """Returns the tile as an example of its own. A smaller image is padded."""
-    canvas = Image.new("RGB", (tile[1], tile[0]), PAD_COLOUR)
-    canvas.paste(images.load(example["image"]), (-corner[1], -corner[0]))
     truth = GroundTruth.of(example)
     boxes = (truth.boxes - np.tile(corner, 2)).clip(0, np.tile(tile, 2))
     kept = box_areas(boxes) >= _MIN_VISIBLE * box_areas(truth.boxes)
     fields = {name: getattr(truth, name)[kept] for name in ("labels", "crowd", "difficult")}
-    return {"image": np.asarray(canvas), "boxes": boxes[kept], **fields}
+    return {"image": cut_image(example["image"], corner, tile), "boxes": boxes[kept], **fields}
 
 
 def merge(

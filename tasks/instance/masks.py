@@ -14,6 +14,7 @@ from muster.data.io import images
 from muster.data.structures.boxes import GroundTruth
 from muster.data.structures.masks import Rle, area, as_array, as_rle, thing_classes
 from muster.per_example import Statistic
+from muster.tasks.common.label_maps import bilinear_weights
 from muster.tasks.detection.metrics import BoxAP, CocoEvaluator, Detections
 from muster.tasks.detection.preprocessing import ResizeAndPad
 
@@ -56,11 +57,6 @@ def paste_mask(probabilities: np.ndarray, box: np.ndarray, size: Sequence[int]) 
     mask = np.zeros(size, bool, order="F")
     mask[tuple(spans)] = weights[0] @ probabilities @ weights[1].T > 0.5
     return mask
-
-
-def bilinear_weights(points: np.ndarray, cells: int) -> np.ndarray:
-    """Returns the matrix [point, cell] that interpolates along one axis."""
-    return np.asarray((1 - np.abs(points[:, None] - np.arange(cells))).clip(0), np.float32)
 
 
 class MaskAP(BoxAP):

@@ -9,6 +9,7 @@ import numpy as np
 from muster import DataSpec, Example, Examples
 from muster.data.structures.masks import SEMANTIC_OFFSET, VOID, stuff_classes, thing_classes
 from muster.per_example import Ratio, Statistic
+from muster.tasks.common.label_maps import count_pairs
 from muster.tasks.detection.metrics import Detections, mean_or_none
 from muster.tasks.instance.masks import MaskAP
 from muster.tasks.panoptic.segments import PanopticMap, ground_truth_map
@@ -27,7 +28,7 @@ class PanopticQuality:
 
     def add_image(self, truth: PanopticMap, predicted: PanopticMap) -> None:
         shape = len(truth.labels) + 1, len(predicted.labels) + 1
-        table = _confusion_matrix(truth.ids, predicted.ids, shape)
+        table = count_pairs(truth.ids, predicted.ids, shape)
         intersection, on_void = table[1:, 1:], table[0, 1:]
         true_areas, areas = table[1:].sum(axis=1), table[:, 1:].sum(axis=0)
         same_class, crowd = truth.labels[:, None] == predicted.labels, truth.crowd[:, None]
@@ -83,7 +84,7 @@ class PanopticMetrics(MaskAP):
         truth = ground_truth_map(example, self._num_things)
         self._quality.add_image(truth, detections["panoptic"])
         labels = truth.semantic(self._num_things)
-        confusion = _confusion_matrix(labels, detections["semantic"], (self._semantic_classes,) * 2)
+        confusion = count_pairs(labels, detections["semantic"], (self._semantic_classes,) * 2)
         labelled = np.delete(confusion, VOID, axis=0)
         without_void = np.delete(labelled, VOID, axis=1)
         both = np.diag(without_void).copy()
@@ -98,8 +99,3 @@ class PanopticMetrics(MaskAP):
         intersections, unions = np.stack(self._overlaps, axis=1)
         mean_iou = Ratio.of_tables({"mean_iou": range(unions.shape[1])}, intersections, unions)
         return [*self._quality.to_statistics(), mean_iou, *super().per_example_statistics()]
-
-
-def _confusion_matrix(truth: np.ndarray, predicted: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    pairs = truth.astype(np.int64) * shape[1] + predicted
-    return np.bincount(pairs.ravel(), minlength=shape[0] * shape[1]).reshape(shape)

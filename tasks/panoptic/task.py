@@ -26,11 +26,12 @@ from muster.bounds import Decay, Fraction, Natural, NonNegative
 from muster.data.structures.masks import SEMANTIC_OFFSET, VOID, stuff_classes, thing_classes
 from muster.models.detection.two_stage import TwoStageModel
 from muster.tasks.common import losses as chosen
+from muster.tasks.common.label_maps import upsample
 from muster.tasks.detection import visualization
 from muster.tasks.detection.base import task_defaults
 from muster.tasks.detection.metrics import Detections
 from muster.tasks.detection.preprocessing import ResizeAndPad
-from muster.tasks.instance.masks import bilinear_weights, get_rles
+from muster.tasks.instance.masks import get_rles
 from muster.tasks.instance.task import Instance
 from muster.tasks.panoptic import segments
 from muster.tasks.panoptic.metrics import PQ_METRICS, PanopticMetrics
@@ -158,13 +159,3 @@ class Panoptic(Instance):
     def picture(self, example: Example, prediction: Any, spec: DataSpec) -> np.ndarray:
         merged = self.found(prediction)["panoptic"].to_detections()
         return visualization.side_by_side(example, merged, spec, get_rles(example), "predicted")
-
-
-def upsample(logits: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
-    """Resizes [image, y, x, channel] bilinearly with matmuls, whose gradients XLA can compile."""
-    logits = tf.cast(logits, tf.float32)
-    for axis, equation in enumerate(("nyxc,ty->ntxc", "nyxc,tx->nytc")):
-        cells = logits.shape[axis + 1]
-        points = ((np.arange(size[axis]) + 0.5) * cells / size[axis] - 0.5).clip(0, cells - 1)
-        logits = tf.einsum(equation, logits, bilinear_weights(points, cells))
-    return logits

@@ -10,6 +10,7 @@ import numpy as np
 from muster import (
     ConfigError,
     DataError,
+    DataSpec,
     Example,
     Facts,
     Outputs,
@@ -23,8 +24,10 @@ from muster import (
 from muster.data.formats import unlabelled
 from muster.data.io.arrays import load_npz
 from muster.data.pairs import unflatten_field
-from muster.tasks.common.labels.serving import LabelServing
+from muster.tasks.common.labels.serving import LabelServing, to_probabilities
 from muster.tasks.supervised.task import Supervised
+from muster.tasks.tables.encoding import is_table
+from muster.tasks.tables.serving import TableServing
 
 
 class SupervisedServing(LabelServing, task=Supervised):
@@ -33,6 +36,10 @@ class SupervisedServing(LabelServing, task=Supervised):
     suffixes = unlabelled.SUFFIXES
     settings = ()
     any_batch = True
+
+    def __new__(cls, task: Any, spec: DataSpec, data: Mapping[str, Any]) -> Any:
+        """A table is read by its columns' names, so it has a serving of its own."""
+        return TableServing(task, spec, data) if is_table(spec) else super().__new__(cls)
 
     def blank(self) -> Example:
         if not (fields := Facts.of(self.spec).fields):
@@ -52,15 +59,9 @@ class SupervisedServing(LabelServing, task=Supervised):
 
     def outputs(self, predictions: Any) -> Tensors:
         tensors = dict(Serving.outputs(self, predictions))
-        if tf.nest.is_nested(predictions) or predictions.shape.rank != 2:
-            return tensors
-        classes, is_probability = len(self.spec.classes), self.task.known.gives_probabilities
-        if predictions.shape[1] == classes > 1:
-            probabilities = predictions if is_probability else tf.nn.softmax(predictions)
-            tensors |= super().outputs(probabilities)
-        elif (predictions.shape[1], classes) == (1, 2) and is_probability:
-            tensors |= super().outputs(tf.concat([1 - predictions, predictions], axis=1))
-        return tensors
+        are_probabilities = self.task.known.gives_probabilities
+        probabilities = to_probabilities(predictions, len(self.spec.classes), are_probabilities)
+        return tensors if probabilities is None else tensors | dict(super().outputs(probabilities))
 
     def describe(self, example: Example, outputs: Outputs) -> dict[str, Any]:
         if not self._has_class(outputs):

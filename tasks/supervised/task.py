@@ -15,6 +15,7 @@ from muster import (
     ConfigError,
     Count,
     DataSpec,
+    Example,
     Examples,
     Facts,
     Losses,
@@ -31,6 +32,10 @@ from muster.tasks.common.keras_internals import CompiledLosses
 from muster.tasks.common.labels.losses import are_probabilities, split_auxiliary
 from muster.tasks.common.labels.metrics import Goals
 from muster.tasks.supervised.lookup import find_loss, find_metric
+from muster.tasks.tables import encoding
+from muster.tasks.tables.encoding import TableEncoding
+from muster.tasks.tables.metrics import RegressionErrors
+from muster.tasks.tables.sources import SUFFIXES
 
 LossName = Annotated[str, register.choice("loss", unregistered=True)]
 MetricName = Annotated[str, register.choice("metric", unregistered=True)]
@@ -61,6 +66,7 @@ class _ModelInfo:
     has_auxiliary: bool
     output_names: Any
     gives_probabilities: bool
+    table: TableEncoding | None
 
 
 @register.task(
@@ -79,13 +85,19 @@ class Supervised(Task):
         auxiliary_weight: Weight of the same losses on the model's output named `auxiliary`.
     """
 
-    scores: ClassVar[Goals] = {"loss": "min", "accuracy": "max"}
+    scores: ClassVar[Goals] = {"loss": "min", "accuracy": "max", "rmse": "min"}
+    learned_facts: ClassVar[Sequence[str]] = (encoding.LEARNED,)
     known: ClassVar[_ModelInfo]
 
     loss: tuple[LossName, ...] | LossName = "auto"
     metric: tuple[MetricName, ...] | MetricName = "auto"
     ignore_label: int | None = None
     auxiliary_weight: NonNegative = 0.4
+
+    @classmethod
+    def imply_choices(cls, given: Mapping[str, Any]) -> Mapping[str, str]:
+        is_table = "data.target" in given or str(given.get("data.path")).lower().endswith(SUFFIXES)
+        return {"data": "table"} if is_table else {}
 
     def implied_label_type(self) -> Literal["auto", "classes", "values"]:
         """Returns what the losses, or else the metrics, say about the labels."""
@@ -101,6 +113,9 @@ class Supervised(Task):
 
     def survey(self, spec: DataSpec, splits: Mapping[str, Examples]) -> DataSpec:
         """Records an example's shapes and dtypes, so that the model can be built without data."""
+        if encoding.is_table(spec):
+            monitor = "rmse" if not spec.classes else "accuracy" if self.metric == "auto" else None
+            return Facts(monitor=monitor).add_to(encoding.survey(spec, splits))
         arrays = {k: np.asarray(v) for k, v in next(iter(splits.values()))[0].items()}
         fields = {
             name: [list(array.shape), array.dtype.name.replace("float64", "float32")]
@@ -108,6 +123,12 @@ class Supervised(Task):
             if array.dtype.kind in "biuf"
         }
         return Facts(fields=fields).add_to(spec)
+
+    def needs_prepare(self, spec: DataSpec) -> bool:
+        return encoding.is_table(spec) or type(self).prepare is not Supervised.prepare
+
+    def prepare(self, example: Example, spec: DataSpec, rng: np.random.Generator | None) -> Example:
+        return encoding.find(spec).encode(example) if encoding.is_table(spec) else example
 
     def for_model(self, model: keras.Model, spec: DataSpec, sample: Batch) -> Task:
         if type(model).train_step is not keras.Model.train_step:
@@ -150,6 +171,7 @@ class Supervised(Task):
             has_auxiliary=auxiliary is not None,
             output_names=names,
             gives_probabilities=bool(spec.classes) and is_vector and are_probabilities(main),
+            table=encoding.find(spec) if encoding.is_table(spec) else None,
         )
         return self.knowing(info)
 
@@ -191,6 +213,8 @@ class Supervised(Task):
         options = {"training": training, "gives_probabilities": self.known.gives_probabilities}
         found = {str(name): find_metric(name, **options) for name in self.known.metrics}
         metrics = {name: metric for name, metric in found.items() if metric is not None}
+        if self.known.table and self.known.table.target_mean and not training:
+            metrics["errors"] = RegressionErrors(list(metrics))
         plain, weighted = keras_internals.compiled_metrics(self.known.model)
         if plain or weighted:
             return {"compiled": KerasMetrics(plain, weighted, self.known.output_names), **metrics}
@@ -198,8 +222,10 @@ class Supervised(Task):
 
     def postprocess(self, model: keras.Model, batch: Batch, outputs: Any) -> tuple[Any, Any]:
         _, labels, weights = _unpack(batch)
-        targets = {"labels": labels} | ({} if weights is None else {"weights": weights})
-        return targets, split_auxiliary(outputs["model"])[0]
+        predictions = split_auxiliary(outputs["model"])[0]
+        if self.known.table:
+            labels, predictions = map(self.known.table.to_target_units, (labels, predictions))
+        return {"labels": labels} | ({} if weights is None else {"weights": weights}), predictions
 
     def _head_losses(self, labels: Any, outputs: Any, weights: Any) -> dict[str, tf.Tensor]:
         compiled = self.known.compiled

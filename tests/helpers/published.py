@@ -8,6 +8,7 @@ from muster import DataSpec, keras, tf
 from muster.config.compose import Composer
 from muster.engine.model import init_weights, variables
 from muster.models.pretrained import hub
+from muster.registry import plugins
 
 DETR = "facebook/detr-resnet-50"
 PRESETS = {
@@ -30,6 +31,7 @@ def choose(source):
 
 
 def build(lines, size, classes=None):
+    plugins.load()
     keras.backend.clear_session()
     classes = classes or [f"n{index:08d}" for index in range(1000)]
     model = Composer().compose(lines).run.model.build(DataSpec((*size, 3), classes))

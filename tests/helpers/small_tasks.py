@@ -7,13 +7,15 @@ from muster.registry import entries
 
 BUILT_IN_TASKS = [n for n, e in entries.of_kind("task").items() if tracing.is_built_in(e.target)]
 NEWER_MODELS = ["anchor_free", "detr", "vit", "convnext", "efficientnet", "mobilenet"]
-CASES = [*BUILT_IN_TASKS, "efficientdet", *NEWER_MODELS[:3]]
+NEWER_MODELS += ["unet", "deeplabv3plus"]
+CASES = [*BUILT_IN_TASKS, "efficientdet", "table", *NEWER_MODELS]
 
 TINY_VIT = [
     "model.backbone=vit",
     *(f"model.backbone.{x}" for x in ("width=8", "heads=2", "depth=2")),
 ]
 _ON_BACKBONE = ["task=classification", "model=image_classifier", "trainer.batch_size=4"]
+_SEMANTIC = ["task=semantic", "data.image_size=64", "trainer.batch_size=4", "trainer.pictures=0"]
 
 TINY_SUPERNET = ["model.nodes=1", "model.channels=2", "trainer.batch_size=4"]
 SMALLER = {
@@ -43,6 +45,11 @@ SMALLER = {
     "convnext": [*_ON_BACKBONE, "model.backbone=convnext_tiny"],
     "efficientnet": [*_ON_BACKBONE, "model.backbone=timm_efficientnet_b0"],
     "mobilenet": [*_ON_BACKBONE, "model.backbone=mobilenetv3_large"],
+    "semantic": [*_SEMANTIC, "model.channels=8", "model.semantic_channels=8", "task.dice_weight=1"],
+    "unet": [*_SEMANTIC, "model=unet", "model.channels=4"],
+    "deeplabv3plus": [*_SEMANTIC, "model=deeplabv3plus", "model.channels=8", "model.rates=[2,4]"],
+    "text": ["task=text", "task.max_length=16", "task.buckets=2", "trainer.batch_size=8"],
+    "table": ["task=supervised", "data=table", "trainer.batch_size=8"],
     "instance": ["task=instance", "data=scenes", *TINY_TWO_STAGE],
     "panoptic": ["task=panoptic", "data=stuff_scenes", *TINY_TWO_STAGE],
     "classification": ["task=classification", "task.mixup=1", "task.cutmix=1", "model.width=4"],

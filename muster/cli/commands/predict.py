@@ -6,21 +6,17 @@ import argparse
 import os
 import re
 import sys
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from muster.cli import inference_arguments
 from muster.compat.remote import is_url
 from muster.contracts import ConfigError, DataError
 from muster.contracts.errors import truncate_list
 from muster.contracts.serving import Serving
-from muster.data.io.images import is_own_png, to_png
 from muster.inference import loading
 from muster.inference.coco_results import CocoResults, is_own_results
-from muster.inference.predictor import Item, Predictor
+from muster.inference.image_writers import MaskWriter, PictureWriter, explain_write_errors
+from muster.inference.predictor import Predictor
 from muster.runs import storage
 from muster.runs.safety.outputs import check_output
 from muster.runs.storage import to_json
@@ -33,6 +29,7 @@ def command(argv: list[str]) -> int:
     )
     parser.add_argument("words", nargs="*", metavar="FILE", help="files, folders and KEY=VALUE")
     parser.add_argument("--pictures", metavar="DIR", help="draw each prediction there")
+    parser.add_argument("--masks", metavar="DIR", help="write semantic masks there")
     parser.add_argument("--coco", metavar="FILE", help="also write COCO results there")
     parser.add_argument("--coco-ids", metavar="FILE", help="COCO annotations to take the ids from")
     parser.add_force()
@@ -48,25 +45,29 @@ def command(argv: list[str]) -> int:
             f"There is no {truncate_list(files)}." if files else "Name the files to predict on."
         )
     coco = _open_coco_writer(args, inference)
+    if args.masks and inference.serving_class.encode_mask is Serving.encode_mask:
+        raise ConfigError("--masks: this is for task=semantic.")
     predictor = Predictor(inference)
-    pictures = (
-        _PictureWriter(args.pictures, predictor.serving, args.force) if args.pictures else None
-    )
+    if args.pictures and not predictor.serving.draws():
+        raise ConfigError("--pictures: there is nothing to draw for this run's inputs.")
+    folders = {PictureWriter: args.pictures, MaskWriter: args.masks}
+    writers = [kind(x, predictor.serving, args.force) for kind, x in folders.items() if x]
 
     count, failed = 0, []
-    for item in predictor.run(predictor.read(files)):
+    for item in predictor.run(predictor.read_files(files)):
         count, line = count + 1, predictor.describe(item)
         if item.error is not None:
             failed.append(", ".join(map(str, item.source.values())) + f" ({item.error})")
         else:
-            line |= pictures.draw(item) if pictures else {}
+            for writer in writers:
+                line |= writer.write(item)
             if coco and (problem := coco.add(line)):
                 failed.append(problem)
         sys.stdout.flush()
         sys.stdout.buffer.write(to_json(line))  # UTF-8, whatever the terminal's encoding
     sys.stdout.buffer.flush()
     if coco:
-        with _explain_write_errors("--coco", args.coco):
+        with explain_write_errors("--coco", args.coco):
             storage.write_atomic(Path(os.path.abspath(args.coco)), to_json(coco.results))
     if failed:
         raise DataError(f"{len(failed)} of {count} inputs failed: {truncate_list(failed)}.")
@@ -96,36 +97,3 @@ def _open_coco_writer(
     spec, _ = inference.folder.data(inference.task)
     annotations = Path(args.coco_ids) if args.coco_ids else None
     return CocoResults(spec, annotations)
-
-
-class _PictureWriter:
-    """Appends `.png` to each input's full file name, so that it is not the input's."""
-
-    def __init__(self, folder: str, serving: Serving, force: bool) -> None:
-        self._folder, self._serving, self._force = folder, serving, force
-        self._used: Counter[str] = Counter()
-        if not serving.draws():
-            raise ConfigError("--pictures: there is nothing to draw for this run's inputs.")
-        with _explain_write_errors("--pictures", folder):
-            os.makedirs(folder, exist_ok=True)
-
-    def draw(self, item: Item) -> dict[str, Any]:
-        if (pixels := self._serving.picture(item.example, item.outputs)) is None:
-            return {}
-        name = os.path.basename(os.path.abspath(item.source["file"]))
-        name += f"-{item.source['index']}" if "index" in item.source else ""
-        self._used[name.lower()] += 1
-        count = self._used[name.lower()]
-        path = os.path.join(self._folder, f"{name} ({count}).png" if count > 1 else f"{name}.png")
-        with _explain_write_errors("--pictures", path):
-            check_output(Path(path), "--pictures", is_own_png, force=self._force)
-            storage.write_atomic(Path(path), to_png(pixels))
-        return {"picture": path}
-
-
-@contextmanager
-def _explain_write_errors(flag: str, path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ConfigError(f"{flag}: cannot write {path}: {error.strerror}.") from None

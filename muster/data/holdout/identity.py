@@ -26,7 +26,7 @@ from muster.data.lazy_images import LazyImages
 from muster.data.splits import ArrayDataset
 from muster.data.tf_dataset import TFDataAdapter
 
-_INPUTS = ("input", "image", "video", "keypoints", "features")
+_INPUTS = ("input", "image", "video", "keypoints", "features", "text", "text_pair")
 _TARGETS = ("label", "weight", "boxes", "masks")
 
 
@@ -119,7 +119,8 @@ def _identify_each(examples: Examples, classes: int, *, hashes_files: bool) -> I
         contents.append("".join(hashes) if len(hashes) == len(inputs) else None)
         found = _pairs(np.asarray(example["label"])[None], classes) if "label" in example else None
         is_crowd = np.asarray(example.get("crowd", False), bool)
-        objects = np.ravel(example.get("labels", ()) if classes and "boxes" in example else ())
+        has_objects = classes and ("boxes" in example or "mask" in example)
+        objects = np.ravel(example.get("labels", ()) if has_objects else ())
         labels.append(
             found.classes if found else objects[~np.broadcast_to(is_crowd, objects.shape)]
         )
@@ -134,7 +135,9 @@ def _identify_each(examples: Examples, classes: int, *, hashes_files: bool) -> I
 def _select_inputs(example: Example) -> list[Any]:
     names = [name for name in example if name.partition("/")[0] in _INPUTS]
     names = names or [name for name in example if not name.startswith(_TARGETS)]
-    return [example[name] for name in sorted(names or example)]
+    fields = ((name, example[name]) for name in sorted(names or example))
+    # A text is no path, even if there is such a file.
+    return [x.encode() if name.startswith("text") and type(x) is str else x for name, x in fields]
 
 
 def _describe(value: Any, hashes_files: bool) -> tuple[str | None, str | None]:
@@ -148,9 +151,10 @@ def _describe(value: Any, hashes_files: bool) -> tuple[str | None, str | None]:
     if isinstance(value, str | bytes | os.PathLike):
         return None, hashlib.sha256(os.fsencode(value)).hexdigest()
     if isinstance(value, list | tuple | int | float) or hasattr(value, "__array__"):
-        with suppress(ValueError):  # It may be ragged.
+        with suppress(ValueError, TypeError):  # It may be ragged, or hold any objects.
             if (array := np.asarray(value)).dtype != object:
                 return None, hashlib.sha256(_as_fed(array).tobytes()).hexdigest()
+            return None, hashlib.sha256("\0".join(array.flat).encode()).hexdigest()
     return None, None
 
 

@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from muster.contracts import DataError
 from muster.data import read_options
@@ -22,35 +23,59 @@ LABEL_COLUMNS = ("label", "class", "classname", "category", "target", *MULTI_LAB
 SPLIT_COLUMNS = ("split", "set", "subset")
 
 _MAX_HEADER_ROW = 20
+_QUOTED = re.compile(r'"([^"]|"")*"')
+_SEPARATORS = {"space": r"\s", "none": "(?!)"}
 
 
-def read_rows(path: Path) -> Rows:
-    """Returns the line number and the trimmed cells of each row that is not empty."""
+def read_rows(path: Path, *, free_text: bool = False) -> Rows:
+    """Returns the line number and the trimmed cells of each row that is not empty.
+
+    With `free_text`, a cell may be of any length and hold whole lines, so quotes must be exact.
+    """
     text = read_text(path)
     # Excel reads its delimiter from such a line.
     if hint := re.match(r'"?sep=(.)"?(?=[\r\n])', text, re.IGNORECASE):
         text = text[hint.end() :]
 
-    def parse(delimiter: str, limit: int | None = None) -> Rows:
-        lines = io.StringIO(text, newline="")
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    def parse(delimiter: str, limit: int | None = None, **dialect: Any) -> Rows:
+        lines, rows = io.StringIO(text, newline=""), Rows()
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, **dialect)
         try:
             numbered = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
-            return list(itertools.islice((pair for pair in numbered if any(pair[1])), limit))
+            rows.extend(itertools.islice((pair for pair in numbered if any(pair[1])), limit))
         except csv.Error as error:
-            raise DataError(f"{path}, line {reader.line_num}: {error}.") from None
+            if not dialect:
+                raise DataError(f"{path}, line {reader.line_num}: {error}.") from None
+            raise DataError(
+                f"{path}, line {rows[-1][0] + 1 if rows else 1}: a quote is never closed, or text "
+                "follows it. Inside a quoted cell, write each quote twice."
+            ) from None
+        return rows
 
     def count_equal_rows(delimiter: str) -> int:
         """The right delimiter gives the most rows with the same number of cells."""
         widths = Counter(len(row) for _, row in parse(delimiter, 50) if len(row) > 1)
         return max(widths.values(), default=0)
 
-    return parse(hint[1] if hint else max(",;\t|", key=count_equal_rows))
+    if free_text:
+        csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+    delimiter = hint[1] if hint else max(",;\t|", key=count_equal_rows)
+    if not free_text:
+        return parse(delimiter)
+    if not hint and 2 * count_equal_rows(delimiter) <= len(parse(delimiter, 50)):  # One column.
+        delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
+    if delimiter == "\t":  # Many TSV files, such as GLUE's, quote nothing.
+        literal = parse(delimiter, quoting=csv.QUOTE_NONE)
+        cells = (cell for _, row in literal for cell in row if cell.startswith('"'))
+        is_even = len({len(row) for _, row in literal}) == 1 and len(literal[0][1]) > 1
+        if is_even and not all(map(_QUOTED.fullmatch, cells)):
+            return literal
+    return parse(delimiter, strict=True)
 
 
-def read_table(path: Path) -> Rows:
+def read_table(path: Path, *, free_text: bool = False) -> Rows:
     """Returns the rows of `read_rows`, below a header from `data.columns` if that is set."""
-    rows = read_rows(path)
+    rows = read_rows(path, free_text=free_text)
     if (columns := read_options.current().columns) is None or not rows:
         return rows
     read_options.mark_used("columns")
@@ -85,13 +110,22 @@ def find_column(header: Sequence[str], names: Sequence[str]) -> int | None:
     return next((header.index(name) for name in names if name in header), None)
 
 
-def rows_below(path: Path, table: Rows, header_row: int) -> Rows:
+def find_label_separator(title: str) -> str:
+    """Returns the pattern between several labels in a cell of the column with this title."""
+    if separator := read_options.current().label_separator:
+        read_options.mark_used("label_separator")
+        return _SEPARATORS.get(separator, re.escape(separator))
+    return "[;|,]" if title in MULTI_LABEL_COLUMNS else "[;|]"
+
+
+def rows_below(path: Path, table: Rows, header_row: int, *, free_text: bool = False) -> Rows:
     """Returns the data rows, padded to the header's length. Repeats of the header are dropped."""
     header = table[header_row][1]
     for line, row in table[header_row + 1 :]:
         if any(row[len(header) :]):
             raise DataError(f"{path}, line {line}: it has more cells than the header.")
-        if any("\n" in cell or "\r" in cell for cell in row) and _has_unclosed_quote(row, header):
+        has_breaks = not free_text and any("\n" in cell or "\r" in cell for cell in row)
+        if has_breaks and _has_unclosed_quote(row, header):
             raise DataError(f"{path}, line {line}: a quote above this line is never closed.")
     below = (pair for pair in table[header_row + 1 :] if pair[1] != header)
     return [(line, row + [""] * (len(header) - len(row))) for line, row in below]

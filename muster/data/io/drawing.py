@@ -50,6 +50,16 @@ def draw_outlined_mask(image: Image.Image, mask: np.ndarray, label: int) -> None
     image.paste("white", mask=alpha.filter(ImageFilter.FIND_EDGES))
 
 
+def draw_label_map(image: Image.Image, mask: np.ndarray, spec: DataSpec) -> Image.Image:
+    """Returns the image tinted by each pixel's class. Ignored pixels are darkened."""
+    own = spec.facts.get("mask_encoding", {}).get("colours")
+    colours = np.array(
+        [*(own or map(_class_colour, range(len(spec.classes)))), (0, 0, 0)], np.uint8
+    )
+    tint = Image.fromarray(colours[np.maximum(mask, -1)])
+    return Image.blend(image, tint.resize(image.size, Image.Resampling.NEAREST), 0.6)
+
+
 def _class_colour(label: int) -> tuple[int, ...]:
     hue = label * 0.618 % 1  # The golden ratio keeps neighbouring classes' colours apart.
     return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(hue, 0.6, 1.0))

@@ -197,21 +197,22 @@ def load_reduced(source: Any, scale: float) -> np.ndarray:
     return array
 
 
-def to_png(array: np.ndarray) -> bytes:
-    """Encodes a uint8 array as a PNG that names Muster as its maker."""
+def to_png(array: np.ndarray | Image.Image) -> bytes:
+    """Encodes a uint8 array in RGB, or an image in its mode, as a PNG that names its maker."""
     buffer, info = io.BytesIO(), PngImagePlugin.PngInfo()
     info.add_text("Software", "Muster")
-    load(array).save(buffer, "PNG", compress_level=3, pnginfo=info)
+    image = array if isinstance(array, Image.Image) else load(array)
+    image.save(buffer, "PNG", compress_level=3, pnginfo=info)
     return buffer.getvalue()
 
 
 def is_own_png(path: Path) -> bool:
     """Returns whether `to_png` wrote the file, and nothing has saved it again since."""
     with suppress(DataError, *_PIL_ERRORS), open_header(path, path) as image:
+        if image.format == "PNG" and image.info == {"Software": "Muster"}:
+            return True
         if image.format != "PNG" or image.mode != "RGB":
             return False
-        if image.info == {"Software": "Muster"}:
-            return True
         unnamed = io.BytesIO()  # The first release wrote no name, but had this rare compression.
         image.save(unnamed, "PNG", compress_level=3)
         return not image.info and unnamed.getvalue() == path.read_bytes()

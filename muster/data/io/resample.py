@@ -40,6 +40,29 @@ def warp_affine(
     return np.where(inside[..., None], moved.reshape(*size, channels), np.uint8(fill))
 
 
+def warp_labels(labels: np.ndarray, matrix: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Maps class indices likewise, by nearest neighbours. It fills in -1."""
+    cv2, linear = _opencv(), matrix[:2, :2]
+    centred = np.column_stack([linear, matrix[:2, 2] + linear.sum(axis=1) / 2 - 0.5])
+    shape, source = (int(size[1]), int(size[0])), np.ascontiguousarray(labels, np.int16)
+    return np.asarray(
+        cv2.warpAffine(source, centred, shape, flags=cv2.INTER_NEAREST, borderValue=-1)
+    )
+
+
+def resize_to_labels(logits: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Resizes [y, x, class] bilinearly, one class at a time, and returns each pixel's best."""
+    labels, best = (
+        np.zeros((height, width), np.int16),
+        np.full((height, width), -np.inf, np.float32),
+    )
+    for label, plane in enumerate(np.ascontiguousarray(np.moveaxis(logits, -1, 0), np.float32)):
+        scores = _opencv().resize(plane, (width, height))
+        np.putmask(labels, scores > best, label)
+        np.maximum(best, scores, out=best)
+    return labels
+
+
 def gaussian_blur(image: np.ndarray, sigma: float) -> np.ndarray:
     return np.reshape(_opencv().GaussianBlur(image, (0, 0), sigma), image.shape)
 

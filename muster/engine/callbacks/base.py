@@ -58,6 +58,8 @@ class LoopCallback(Callback):
     def on_log(self, row: Row, headline_metrics: Sequence[str]) -> None:
         """Takes a finished row of metrics.jsonl, from training or from an evaluation."""
 
+    def on_captions(self, step: int, captions: Mapping[str, str]) -> None: ...
+
     def after_evaluation_batch(self, done: int, total: int) -> None: ...
 
     def after_loop(self, step: int, *, save: bool = False) -> None:

@@ -100,6 +100,9 @@ class MetricWriter(LoopCallback):
         for name, pixels in pictures.items():
             self.background.submit(partial(self._write_picture, step, name, pixels), pixels.nbytes)
 
+    def on_captions(self, step: int, captions: Mapping[str, str]) -> None:
+        self.background.submit(partial(self._folder.write_captions, step, captions))
+
     def finish(self, result: Mapping[str, Any], *, need_logs: bool = True) -> None:
         """Writes the rest of the logs, and then the last result, once `background` is closed.
 

@@ -18,6 +18,7 @@ from muster.data.holdout.splitter import HOLDOUT_KEYS, Holdout, Splitter
 from muster.data.read_options import ReadOptions
 from muster.engine import tracing
 from muster.registry.values import format_value
+from muster.runs import checkpoints, storage
 from muster.runs.folder import RecordedData, RunFolder
 from muster.runs.storage import to_path
 
@@ -25,7 +26,7 @@ from muster.runs.storage import to_path
 _READ_SETTINGS = {
     "columns": "a CSV file",
     "label_separator": "a table with a column of labels",
-    "label_type": "arrays of labels under task=supervised",
+    "label_type": "arrays or tables under task=supervised",
     "pixel_range": "image files of over 8 bits",
     "yolo_points": "YOLO's label files",
 }
@@ -124,6 +125,23 @@ def find_recorded(config: RunConfig) -> dict[TaskName, RecordedData]:
         if folder and folder.has_history:
             return {name: folder.data(name) for name in config.tasks}
     return {}
+
+
+def find_warm_start_run(setting: str) -> RunFolder:
+    """Returns the run that `trainer.warm_start` names, or that holds the checkpoint it names."""
+    path = to_path(setting)
+    return RunFolder(path.parent.parent if storage.exists(path / checkpoints.MARKER) else path)
+
+
+def find_spec_of_weights(config: RunConfig, task: TaskName) -> DataSpec | None:
+    """Returns the spec of the run that is resumed, or else of a warm start, if the task learns."""
+    if config.tasks[task].task.build().learned_facts:
+        if recorded := find_recorded(config):
+            return recorded[task].spec
+        if warm_start := config.trainer.settings["warm_start"]:
+            with suppress(DataError):  # A checkpoint may have been copied out of its run.
+                return find_warm_start_run(warm_start).data(task).spec
+    return None
 
 
 def _build(

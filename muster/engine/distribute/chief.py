@@ -18,6 +18,7 @@ from muster.engine.distribute import cluster
 from muster.engine.distribute.replicas import Devices
 from muster.engine.experiment import Experiment
 from muster.runs.checkpoints import Checkpoint
+from muster.runs.storage import hash_json
 
 log = logging.getLogger("muster")
 
@@ -27,10 +28,17 @@ def sync_experiment(experiment: Experiment, devices: Devices) -> Experiment:
     if devices.workers == 1:
         return experiment
     local = experiment.config.to_dict()
-    message = json.dumps([local, resume.summarise_data(experiment)]).encode()
-    config, data = json.loads(devices.broadcast(message))
+    bundles = experiment.tasks.values()
+    learned = hash_json([b.spec.facts.get(k) for b in bundles for k in b.task.learned_facts])
+    message = json.dumps([local, resume.summarise_data(experiment), learned]).encode()
+    config, data, chief_learned = json.loads(devices.broadcast(message))
     with fail_together(devices):
         resume.check_data(experiment, data, "the chief's")
+        if learned != chief_learned:
+            raise ConfigError(
+                "This worker's vocabulary or scaling differs from the chief's. Let it read the "
+                "run that the weights come from."
+            )
         allowed = ("run_dir", "threads", "trainer.eval_every", "schedule.total_*", "strategy.*")
         if lines := resume.diff_configs(local, config, allowed):
             raise ConfigError(

@@ -64,11 +64,12 @@ class Evaluator:
             max_batches: For a dry run, whose metrics mean nothing.
             split: Another split than the evaluator's. It gets no pictures.
         """
-        merged = Evaluation({}, {})
+        merged = Evaluation({}, {}, {})
         for task, bundle in zip(self._tasks, self._bundles, strict=True):
-            metrics, pictures = task.evaluate(split or self._split, after_batch, max_batches)
-            merged.metrics.update(metrics)
-            merged.pictures.update(pictures)
+            own = task.evaluate(split or self._split, after_batch, max_batches)
+            merged.metrics.update(own.metrics)
+            merged.pictures.update(own.pictures)
+            merged.captions.update(own.captions)
             if UNSEEN in bundle.splits and split is None and max_batches is None:
                 for name, value in task.evaluate(UNSEEN, after_batch, None).metrics.items():
                     if "/" not in name.removeprefix(bundle.prefix):
@@ -113,7 +114,9 @@ class _TaskEvaluator:
         key, self._batch_size = self._bundle.batch_size_setting(trainer, training=False)
         runtime.devices.check_batch(key, self._batch_size)
         self._pictured_split = split if trainer.pictures else None
-        self._pictures = 0 if type(self._task).picture is Task.picture else trainer.pictures
+        kind = type(self._task)
+        shows = (kind.picture, kind.write_caption) != (Task.picture, Task.write_caption)
+        self._pictures = trainer.pictures if shows else 0
         self._metrics = {split: MetricSet(self._task.metrics(training=False), self._bundle, split)}
         self._losses: dict[str, _LossSums] = {}
         self._described_split = split if experiment.is_fold else None
@@ -136,7 +139,7 @@ class _TaskEvaluator:
         losses = self._losses[split] = _LossSums()
         if describes := split == self._described_split:
             self.predictions = []
-        pictures: dict[str, np.ndarray] = {}
+        evaluation = Evaluation({}, {}, {})
         with closing(self._run_batches(split, count, after_batch)) as outputs:
             for output in self._merge_tiles(split, outputs) if self._tiles else outputs:
                 losses.add(output)
@@ -146,17 +149,16 @@ class _TaskEvaluator:
                         raise DivergedError(f"The loss {name!r} is {loss} in evaluation.")
                 metrics.update(output.metric_inputs)
                 if split == self._pictured_split:
-                    pictures |= self._draw(split, output)
+                    self._draw(split, output, evaluation)
                 if describes:
                     examples = [bundle.splits[split][index] for index in output.index.tolist()]
                     self.predictions += describe_batch(
                         self._task, bundle, examples, output.metric_inputs
                     )
         if split == self._pictured_split:
-            pictures |= metrics.pictures()
+            evaluation.pictures.update({self._name(k): x for k, x in metrics.pictures().items()})
         means = {bundle.prefix + k: v for k, v in losses.means(self._task.loss_weights()).items()}
-        files = {bundle.prefix.replace("/", "-") + name: x for name, x in pictures.items()}
-        return Evaluation(metrics.result() | means, files)
+        return evaluation._replace(metrics=metrics.result() | means)
 
     def per_example_statistics(self, split: str) -> list[Statistic]:
         losses = self._losses[split].to_statistics(self._task.loss_weights())
@@ -226,14 +228,18 @@ class _TaskEvaluator:
                 if len(output.index):
                     yield output
 
-    def _draw(self, split: str, output: _EvalOutput) -> dict[str, np.ndarray]:
-        pictures = {}
+    def _draw(self, split: str, output: _EvalOutput, evaluation: Evaluation) -> None:
         for row in np.flatnonzero(output.index < self._pictures).tolist():
             prediction = tf.nest.map_structure(lambda x, i=row: x[i], output.metric_inputs[1])
             example = self._bundle.splits[split][index := int(output.index[row])]
-            if (picture := self._task.picture(example, prediction, self._bundle.spec)) is not None:
-                pictures[f"{index:03d}"] = picture
-        return pictures
+            name, arguments = self._name(f"{index:03d}"), (example, prediction, self._bundle.spec)
+            if (picture := self._task.picture(*arguments)) is not None:
+                evaluation.pictures[name] = picture
+            if caption := self._task.write_caption(*arguments):
+                evaluation.captions[name] = caption
+
+    def _name(self, picture: str) -> str:
+        return self._bundle.prefix.replace("/", "-") + picture
 
     def _distributed_step(self, feed: Feed) -> Any:
         devices, runtime = self._runtime.devices, self._runtime

@@ -37,10 +37,11 @@ class DivergedError(MusterError):
 
 
 class Evaluation(NamedTuple):
-    """The metrics of a split, and pictures of its first examples."""
+    """The metrics of a split, and pictures and captions of some examples, by the same names."""
 
     metrics: MetricValues
     pictures: dict[str, np.ndarray]
+    captions: dict[str, str]
 
 
 def to_metric_value(value: Any) -> float | None:

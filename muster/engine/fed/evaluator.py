@@ -30,4 +30,4 @@ class FedTaskEvaluator:
         examples = Subset(examples, np.arange(len(examples))[:max_batches])
         metrics = self._task.evaluate(self._predict, self._bundle.spec, examples)
         after_batch(1, 1)
-        return Evaluation({name: to_metric_value(x) for name, x in metrics.items()}, {})
+        return Evaluation({name: to_metric_value(x) for name, x in metrics.items()}, {}, {})

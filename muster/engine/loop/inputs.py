@@ -60,6 +60,7 @@ class StepLoader:
                     _label(bundle, split),
                     partial(_record_problem, bundle),
                     lengths.get(task, math.inf),
+                    bundle.train_lengths if split == "train" else None,
                 )
                 for task, bundle in experiment.tasks.items()
             }

@@ -143,6 +143,9 @@ class TrainLoop:
             self.progress.best_metrics = dict(self.progress.metrics)
         self._log("validation", self.progress.metrics)
         self.control.call("after_pictures", evaluation.pictures)
+        if evaluation.captions:
+            for callback in self.control.built_in:
+                callback.on_captions(step, evaluation.captions)
 
     def _log(self, split: str, metrics: MetricValues) -> None:
         row = {"step": self.progress.step, "split": split, **metrics}

@@ -10,12 +10,12 @@ import numpy as np
 from muster.contracts import ConfigError, DataError
 from muster.contracts.errors import truncate_list
 from muster.contracts.hooks import HasPretrainedOrigin, HasPretrainedWeights
+from muster.engine.datasets.data_sources import find_warm_start_run
 from muster.engine.experiment import Experiment
 from muster.engine.loop.train_state import TrainState
 from muster.engine.model import class_outputs, variables
 from muster.engine.model.build import TaskModel
 from muster.runs import checkpoints, storage
-from muster.runs.folder import RunFolder
 from muster.runs.storage import to_path
 
 log = logging.getLogger("muster")
@@ -67,12 +67,6 @@ def load_matching(
             log.log(level, "%s: %s.", label, truncate_list(names, 3))
             log.debug("%s: %s.", label, ", ".join(names))
     return set(matching)
-
-
-def find_warm_start_run(setting: str) -> RunFolder:
-    """Returns the run that `trainer.warm_start` names, or that holds the checkpoint it names."""
-    path = to_path(setting)
-    return RunFolder(path.parent.parent if storage.exists(path / checkpoints.MARKER) else path)
 
 
 def _read_warm_start(experiment: Experiment, state: TrainState) -> checkpoints.Arrays:

@@ -55,6 +55,16 @@ class LabelServing(Serving):
         return gap if is_close else super().difference(expected, actual)
 
 
+def to_probabilities(outputs: Any, classes: int, are_probabilities: bool) -> tf.Tensor | None:
+    """Returns a probability for each class, or None if a model's outputs are no classifier's."""
+    if tf.nest.is_nested(outputs) or outputs.shape.rank != 2:
+        return None
+    if outputs.shape[1] == classes > 1:
+        return outputs if are_probabilities else tf.nn.softmax(outputs)
+    is_binary = (outputs.shape[1], classes) == (1, 2) and are_probabilities
+    return tf.concat([1 - outputs, outputs], axis=1) if is_binary else None
+
+
 def label_tensors(labels: tf.Tensor, spec: DataSpec) -> dict[str, tf.Tensor]:
     """Returns the tensors `label`, `class` and, if the data has ids, `class_id`. -1 is padding."""
     outputs = {"label": labels, "class": tf.gather(["", *spec.classes], labels + 1)}

@@ -40,6 +40,8 @@ def albumentations(
         options["bbox_params"] = package.BboxParams("pascal_voc", ["rows"], clip=True)
     if len(example.get("masks", ())):
         inputs["masks"] = np.asarray(example["masks"], np.uint8)
+    if "mask" in example:  # Albumentations fills in 0, which must mean ignored.
+        inputs["mask"] = (example["mask"] + 1).astype(np.uint16)
     if np.size(example.get("keypoints", ())):  # Albumentations counts from a pixel's centre.
         inputs["keypoints"] = np.reshape(example["keypoints"], (-1, 2)).astype(np.float32) - 0.5
         options["keypoint_params"] = package.KeypointParams("xy", remove_invisible=False)
@@ -53,6 +55,8 @@ def albumentations(
     result = {**example, "image": outputs["image"].reshape(*size, -1)}
     if "masks" in example:
         result["masks"] = np.reshape(outputs.get("masks", ()), (-1, *size)) > 0
+    if "mask" in example:
+        result["mask"] = outputs["mask"].astype(np.int16) - 1
     if "keypoints" in inputs:
         if len(outputs["keypoints"]) != len(inputs["keypoints"]):
             raise ConfigError(f"{transform} adds or drops keypoints, so they lose their objects.")

@@ -120,7 +120,7 @@ def crop(
 
 def _replace_image(example: Example, pixels: np.ndarray, window: Any, decoded: Any) -> Example:
     """`window` is the crop's top, left, bottom and right in the image at its `decoded` size."""
-    if not example.keys().isdisjoint(("boxes", "masks", "keypoints")):
+    if not example.keys().isdisjoint(("boxes", "masks", "mask", "keypoints")):
         scale = np.divide(images.size_of(example["image"]), decoded)
         matrix = window_matrix(np.tile(scale, 2) * window, pixels.shape[:2])
         example = move_annotations(example, matrix, pixels.shape[:2])

@@ -46,6 +46,8 @@ def mosaic(
     if "boxes" in example:
         names = (name for name in OBJECT_FIELDS if name in tiles[0])
         merged |= {name: np.concatenate([tile[name] for tile in tiles]) for name in names}
+    if "mask" in example:  # Each tile's is -1 beyond its quarter.
+        merged["mask"] = np.max([tile["mask"] for tile in tiles], axis=0)
     if "label" in example:
         labels = np.array([source["label"] for source in sources])
         is_multi = Facts.of(context.spec).labels == "multi"

@@ -61,7 +61,7 @@ def mirror(example: Example, context: Context) -> Example:
     if "image" not in example:
         return _swap_sides({**example, "matrix": example["matrix"] * (-1, 1)}, context)
     size = example["image"].shape[:2]
-    if not example.keys().isdisjoint(("boxes", "masks", "keypoints")):
+    if not example.keys().isdisjoint(("boxes", "masks", "mask", "keypoints")):
         example = move_annotations(example, np.array([[-1, 0, size[1]], [0, 1, 0]]), size)
     return _swap_sides({**example, "image": resample.mirror(example["image"])}, context)
 

@@ -8,7 +8,7 @@ from trained import refused
 
 import muster
 from muster import keras, register, tf
-from muster.tasks.detection import tiles
+from muster.tasks.common.tiles import list_corners
 from muster.tasks.detection.task import Detection
 
 
@@ -67,7 +67,7 @@ def test_every_object_is_found_once_and_whole(oracle, capsys):
 def test_tiles_cover_the_image_with_the_overlap():
     rng = np.random.default_rng(0)
     for side, length in rng.integers(32, 900, (200, 2)):
-        starts = np.array(tiles.list_corners((side, 1), (length, 1), 0.25))[:, 0]
+        starts = np.array(list_corners((side, 1), (length, 1), 0.25))[:, 0]
         assert (starts[0], starts[-1]) == (0, max(side - length, 0))
         assert (np.diff(starts) <= 0.75 * length + 1).all()
 

@@ -28,7 +28,6 @@ UNLISTED = "in no table"
 FILE_COLUMNS = (*csv_table.FILE_COLUMNS, "name", "id")
 
 _CLASS_WEIGHT = re.compile(r"([01]([.,]\d*)?)?")
-_SEPARATORS = {"space": r"\s", "none": "(?!)"}
 
 
 def path_suffixes(reference: str) -> list[str]:
@@ -173,10 +172,8 @@ class _Table:
         self._label = find_column(header, LABEL_COLUMNS)
         self._split = find_column(header, SPLIT_COLUMNS)
         self.is_multi_label = self._label is not None and header[self._label] in MULTI_LABEL_COLUMNS
-        self._separator = "[;|,]" if self.is_multi_label else "[;|]"
-        if (separator := options.label_separator) and self._label is not None:
-            read_options.mark_used("label_separator")
-            self._separator = _SEPARATORS.get(separator, re.escape(separator))
+        if self._label is not None:
+            self._separator = csv_table.find_label_separator(header[self._label])
         others = (*FILE_COLUMNS, *SPLIT_COLUMNS, csv_table.normalize_title(options.group or "file"))
         self.class_columns = {
             i: parse_class_name(title)

@@ -1,0 +1,1 @@
+"""Tokenizers: on the host by the `tokenizers` library, and in an export's graph."""
