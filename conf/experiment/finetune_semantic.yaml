@@ -7,6 +7,7 @@ defaults:
   - override /optimizer: adamw
   - _self_
 
+precision: mixed
 task:
   dice_weight: 1.0
   transforms:
@@ -23,7 +24,7 @@ optimizer:
   learning_rate: 4.0e-3
   weight_decay: 0.02
 trainer:
-  epochs: 20
+  epochs: 15
   step_limits: [600, 30000]
   batch_size: 6
   average: ema

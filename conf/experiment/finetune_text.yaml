@@ -1,12 +1,13 @@
 # @package _global_
 # For a few hundred to a few hundred thousand of your own English texts: MiniLM. Add data.path.
-# Source: common practice for fine-tuning small encoders, checked on a holdout.
+# Source: common practice for fine-tuning small encoders.
 defaults:
   - override /task: text
   - override /model: minilm
   - override /optimizer: adamw
   - _self_
 
+precision: mixed
 task:
   label_smoothing: 0.1
 model:
