@@ -50,9 +50,12 @@ nav:
   - Tasks:
       - guides/tasks/classification.md
       - guides/tasks/detection.md
+      - guides/tasks/semantic.md
       - guides/tasks/segmentation.md
       - guides/tasks/video.md
       - guides/tasks/keypoint_action.md
+      - guides/tasks/text.md
+      - guides/tasks/tables.md
       - guides/tasks/supervised.md
       - guides/tasks/multitask.md
       - guides/tasks/nas.md

@@ -179,6 +179,6 @@ def _separable(x: tf.Tensor, channels: int, name: str, rate: int = 1) -> tf.Tens
 
 def _classify(features: tf.Tensor, classes: int) -> tf.Tensor:
     initializer = keras.initializers.RandomNormal(stddev=0.01)
-    return keras.layers.Conv2D(classes, 1, kernel_initializer=initializer, name="classifier")(
+    return keras.layers.Conv2D(classes, 1, kernel_initializer=initializer, name="pixel_classifier")(
         features
     )

@@ -3,6 +3,7 @@
 python reference.py outputs SOURCE PIXELS.npy OUTPUTS.npy
 python reference.py top1 SOURCE IMAGENET_VAL
 python reference.py store tests/models/pytorch_outputs.json
+python reference.py store-text tests/models/pytorch_text_outputs.json
 """
 
 import json
@@ -28,6 +29,23 @@ STORED = {
     "microsoft/resnet-50": [(224, 224)],
     DETR: [(160, 224)],
 }
+TEXT_MODELS = (
+    *("sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"),
+    *("google-bert/bert-base-uncased", "FacebookAI/roberta-base"),
+)
+PAIR = ("Crème brûlée isn't a DRINK.", "It costs 3,50 €!")
+
+
+def compute_text_features(source: str) -> dict[str, list[float]]:
+    """Returns a pair's token ids, and some of the means of its tokens."""
+    inputs = transformers.AutoTokenizer.from_pretrained(source)(*PAIR, return_tensors="pt")
+    means = (
+        transformers.AutoModel.from_pretrained(source).eval()(**inputs).last_hidden_state.mean(1)
+    )
+    return {
+        "ids": inputs["input_ids"][0].tolist(),
+        "means": means[0, ::50].numpy().astype(float).round(5).tolist(),
+    }
 
 
 def compute_outputs(source: str, pixels: np.ndarray) -> np.ndarray:
@@ -103,6 +121,9 @@ if __name__ == "__main__":
             np.save(outputs, compute_outputs(source, np.load(pixels)))
         case ["top1", source, folder]:
             print(measure_top1(source, Path(folder)))
+        case ["store-text", path]:
+            features = {source: compute_text_features(source) for source in TEXT_MODELS}
+            Path(path).write_text(json.dumps({"pair": PAIR, "features": features}) + "\n")
         case ["store", path]:
             store(Path(path))
         case _:

@@ -50,6 +50,9 @@ SEARCH_TERMS = {
     "guides/tasks/nas": "NAS, DARTS, supernet",
     "guides/tasks/reinforcement": "PPO, GAE, rollout",
     "guides/tasks/segmentation": "Mask R-CNN, Faster R-CNN, mIoU, RPN, RLE",
+    "guides/tasks/semantic": "U-Net, mIoU, Dice, sliding windows, palette, Cityscapes",
+    "guides/tasks/tables": "tabular data, regression, RMSE, leakage, one-hot",
+    "guides/tasks/text": "BERT, RoBERTa, tokenizer, truncation, padding",
     "reference/data_formats": "COCO, YOLO, Pascal VOC, TFRecords",
 }
 
