@@ -76,7 +76,7 @@ def check(
                 config = composer.compose([*(cpu if name == "xla" else base), *_VARIANTS[name]]).run
                 _train(config, Path(scratch, name))
                 folder = RunFolder.open(unbroken["run_dir"])
-                outcome = evaluate(folder, config, None, "last", LoopCallback())
+                outcome, _ = evaluate(folder, config, None, "last", LoopCallback())
                 _compare_losses(outcome["metrics"], unbroken["metrics"], tolerance)
 
 

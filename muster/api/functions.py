@@ -115,6 +115,7 @@ def load(
     checkpoint: Literal["best", "last"] = "best",
     task: str | None = None,
     plugins: Sequence[str | os.PathLike[str]] = (),
+    threshold: str | float | None = None,
 ) -> Model:
     """Loads a run's model, as in `load("runs/NAME").predict("photo.jpg")`.
 
@@ -124,6 +125,7 @@ def load(
         checkpoint: Whether to load the weights of the best evaluation, or the last ones.
         task: Which task of a multitask run.
         plugins: Files or modules to import. A run that was made elsewhere imports no others.
+        threshold: As `--threshold`, such as 0.4, "f1" or "precision:0.9".
 
     Raises:
         ConfigError: For a mistake in the arguments, or a task that cannot predict.
@@ -143,7 +145,9 @@ def load(
     several = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
     with console.showing_log():
         folder = inference_arguments.open_run(os.fspath(run), [os.fspath(x) for x in several])
-        return Model(Predictor(loading.configure(folder, overrides, checkpoint, task)))
+        return Model(
+            Predictor(loading.configure(folder, overrides, checkpoint, task, threshold=threshold))
+        )
 
 
 def list_runs(*paths: str | os.PathLike[str]) -> pandas.DataFrame:

@@ -25,6 +25,7 @@ _LOOP_KEYS = (
     "run_dir mlflow reuse schedule.reference_batch_size trainer.epochs trainer.batch_size "
     "trainer.eval_batch_size trainer.eval_every trainer.checkpoint_every trainer.keep_checkpoints "
     "trainer.monitor trainer.goal trainer.patience trainer.log_every trainer.log_inputs "
+    "trainer.picture_threshold "
     "trainer.pictures trainer.profile trainer.swa_batches trainer.steps_per_loop "
     "trainer.input_workers trainer.callbacks"
 )

@@ -53,7 +53,17 @@ compdef _muster_complete muster""",
     "uninstall=zsh": "compdef -d muster; unfunction _muster_complete",
 }
 
-_TAKE_RUNS = ("resume", "evaluate", "predict", "export", "runs", "report", "compare", "reproduce")
+_TAKE_RUNS = (
+    "resume",
+    "evaluate",
+    "analyze",
+    "predict",
+    "export",
+    "runs",
+    "report",
+    "compare",
+    "reproduce",
+)
 
 
 def find_candidates(line: str) -> list[str]:

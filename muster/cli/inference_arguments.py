@@ -16,8 +16,14 @@ def make_parser(command: str, description: str) -> arguments.Parser:
     parser.add_argument("run", metavar="RUN", help=arguments.RUN_HELP)
     parser.add_checkpoint()
     parser.add_argument("--task", metavar="NAME", help="which task of a multitask run")
+    add_threshold(parser, "keep only the classes or objects that reach this score")
     parser.add_plugins()
     return parser
+
+
+def add_threshold(parser: arguments.Parser, purpose: str) -> None:
+    choices = "a number, f1, precision:P or recall:R, with class_ before a name for one by class"
+    parser.add_argument("--threshold", metavar="GOAL", help=f"{purpose}: {choices}")
 
 
 def open_run(run: str, plugins: Sequence[str]) -> RunFolder:

@@ -63,10 +63,10 @@ def print_json(selection: Selection) -> None:
 def print_csv(selection: Selection) -> None:
     (names, records), text = _make_records(selection), io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_escape_formula, names))
+    writer.writerow(map(escape_formula, names))
     for record in records:
         record |= {name: ",".join(record[name]) for name in ("tags", "runs") if name in record}
-        writer.writerow(map(_escape_formula, record.values()))
+        writer.writerow(map(escape_formula, record.values()))
     sys.stdout.write(text.getvalue().encode(errors="backslashreplace").decode())
 
 
@@ -137,7 +137,7 @@ def _to_strict_json(record: dict[str, Any]) -> str:
     return json.dumps(json.loads(json.dumps(record, default=str), parse_constant=str))
 
 
-def _escape_formula(value: Any) -> Any:
+def escape_formula(value: Any) -> Any:
     """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     if value is None or is_number(value):
         return value

@@ -34,6 +34,8 @@ class Facts:
         sequence_shape: The shape of a sequence before the task subsamples its frames.
         one_path: Whether a supernet runs a single sampled path in each step, as in CARS.
         environment: The arguments that create a Gymnasium environment.
+        thresholds: The lowest score that counts, for each class. It is never stored: a task gets
+            it in `picture`, and a `Serving` under `--threshold`.
     """
 
     monitor: str | None = None
@@ -52,6 +54,7 @@ class Facts:
     sequence_shape: Sequence[int] | None = None
     one_path: bool | None = None
     environment: Mapping[str, Any] | None = None
+    thresholds: Sequence[float] | None = None
 
     @classmethod
     def of(cls, spec: DataSpec) -> Facts:

@@ -45,12 +45,25 @@ class TracedModel(Protocol):
     def trace(self, signature: Signature) -> tf.types.experimental.ConcreteFunction:
         """Returns the function of one signature, from named inputs to named outputs."""
 
+    def read_training_inputs(
+        self, signature: Signature, count: int
+    ) -> Iterable[Mapping[str, np.ndarray]]:
+        """Yields up to so many training examples as batches of one, to calibrate a quantisation."""
+
+    def make_dummy_inputs(self, signature: Signature) -> Mapping[str, np.ndarray]:
+        """Returns a batch of one that holds nothing of the user's data."""
+
 
 class ExportFormat(abc.ABC):
     """A format for `muster export`. Muster loads each export, and compares it with the run."""
 
     batch_size: ClassVar[int | None] = None
     """The batch size of the traced functions. None accepts any."""
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether it rounds the model. Its score is then compared, in place of its outputs."""
+        return False
 
     def signatures(self, serving: Serving) -> Mapping[str, Signature]:
         """Returns the signatures to export, by name. Empty means that the task does not fit."""

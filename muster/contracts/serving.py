@@ -20,6 +20,8 @@ Tensors: TypeAlias = Mapping[str, "tf.Tensor"]
 Outputs: TypeAlias = Mapping[str, np.ndarray]
 """The result of `Serving.outputs` for one example."""
 
+DEFAULT_SIGNATURE = "serving_default"
+
 TOLERANCE = 1e-3
 """How far an export's outputs may be from the checkpoint's: absolute up to 1, relative above."""
 
@@ -33,11 +35,15 @@ class Signature:
         prepare: In-graph preprocessing, from those inputs to the fields that `Task.prepare` makes.
         feed: Returns an example's inputs for verifying the export, or None if the example does not
             fit this signature. By default, the example's fields of the same names are used.
+        trials: Takes the place of `Serving.trials` for this signature.
+        exported: Takes the place of `Serving.exported`.
     """
 
     inputs: Mapping[str, tf.TensorSpec]
     prepare: Callable[[Tensors], Tensors] = dict
     feed: Callable[[Example], Mapping[str, Any] | None] | None = None
+    trials: Callable[[Sequence[Example], Path], Sequence[Example]] | None = None
+    exported: Callable[[Tensors], Tensors] | None = None
 
 
 class Serving(abc.ABC):
@@ -62,6 +68,10 @@ class Serving(abc.ABC):
     """Whether `describe` returns detections as `objects`, which can be saved as COCO results."""
     takes_strings: ClassVar[bool] = False
     """Whether a `str` from Python is an input itself, and only a `Path` names a file."""
+    takes_frames: ClassVar[bool] = False
+    """Whether `read` takes an RGB array, so that a video can be predicted on frame by frame."""
+    takes_thresholds: ClassVar[bool] = False
+    """Whether it follows `Facts.thresholds`, which `--threshold` sets in its spec."""
     echoed_fields: ClassVar[Sequence[str]] = ()
     """The fields from `Task.prepare` that join the outputs, in a prediction and in an export."""
 
@@ -122,6 +132,17 @@ class Serving(abc.ABC):
     def lite_signature(self) -> Signature | None:
         """Returns the fixed-shape signature for LiteRT (TFLite), or None if unsupported."""
         return None
+
+    def onnx_signature(self) -> Signature | None:
+        """Returns the signature for ONNX, which has few string ops, or None if unsupported."""
+        return self.signatures().get(DEFAULT_SIGNATURE)
+
+    def restore_predictions(self, outputs: Outputs) -> Any:
+        """Turns an export's outputs back into the example's row of `Task.postprocess`'s predictions.
+
+        The task's metrics then score them, for `evaluate --export` and `export --quantize`.
+        """
+        return outputs.get("output", outputs)
 
     def trials(self, examples: Sequence[Example], scratch: Path) -> Sequence[Example]:
         """Returns the examples on which to verify an export, given any real ones that were found.

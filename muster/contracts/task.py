@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from muster.contracts.per_example import Statistic
+    from muster.contracts.predictions import Predictions
 
 Batch: TypeAlias = Mapping[str, "tf.Tensor"]
 """Tensors by field name, each with the batch axis first."""
@@ -62,6 +63,13 @@ class HostMetric(abc.ABC):
         """Returns what `muster compare` needs for intervals over examples, after `result`.
 
         For a mean over examples, that is `[muster.per_example.Ratio.of_values(NAME, values)]`.
+        """
+        return ()
+
+    def per_example_predictions(self) -> Sequence[Predictions]:
+        """Returns what `muster analyze` needs to explain the errors, after `result`.
+
+        For a classifier, that is `[muster.per_example.ClassScores.of_tables(labels, scores)]`.
         """
         return ()
 
@@ -156,6 +164,13 @@ class Task(abc.ABC):
 
     def write_caption(self, example: Example, prediction: Any, spec: DataSpec) -> str | None:
         """Describes the same in text, which the report shows below any picture."""
+        return None
+
+    def depict(self, example: Example, spec: DataSpec) -> np.ndarray | str | None:
+        """Shows an example's input for `muster analyze`, as a uint8 RGB image or as text.
+
+        An example with an `image`, or with pixels as its `input`, is shown without this.
+        """
         return None
 
     def _require_field(self, batch: Batch, name: str, method: str) -> tf.Tensor:

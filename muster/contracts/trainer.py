@@ -26,6 +26,7 @@ from muster.contracts.bounds import (
 from muster.contracts.driver import Driver, Run
 from muster.contracts.errors import ConfigError
 from muster.contracts.step import Action, Step
+from muster.contracts.thresholds import check_goal
 
 
 def _resolve_folder(location: str) -> str:
@@ -92,6 +93,9 @@ class Trainer:
         log_gradients: Log the gradient norm of each variable.
         log_inputs: Number of training images to write to TensorBoard with each row of the log.
         pictures: Number of validation predictions to draw at each evaluation, if the task can.
+            A quarter are the worst, and the others cover as many classes as they can.
+        picture_threshold: The lowest score of a drawn detection: a number, or as `--threshold`
+            takes it, such as `f1` or `precision:0.9`, chosen anew at each evaluation.
         profile: Capture a TensorBoard profiler trace of the steps [first,last], or with true, of
             five early steps.
         callbacks: Callbacks to run beside checkpointing, early stopping and logging, in order.
@@ -137,7 +141,8 @@ class Trainer:
     log_every: PositiveInt = 25
     log_gradients: bool = False
     log_inputs: Natural = 0
-    pictures: Natural = 4
+    pictures: Natural = 8
+    picture_threshold: Annotated[float | str, Check(check_goal)] = "f1"
     profile: bool | tuple[PositiveInt, PositiveInt] = False
     chosen_callbacks: Sequence[Annotated[str, Choice("callback")]] = field(
         default=(), metadata={"key": "callbacks"}
@@ -158,6 +163,7 @@ class Trainer:
             "average=swa": (self.average == "swa", ["swa_every", "swa_batches"]),
             "lookahead=true": (self.lookahead, ["lookahead_every", "lookahead_rate"]),
             "epochs": (self.epochs is not None, ["step_limits"]),
+            "pictures": (self.pictures > 0, ["picture_threshold"]),
             "patience": (self.patience is not None, ["min_delta"]),
             "l2": (self.l2 > 0, ["l2_exclude"]),
             "warm_start": (self.warm_start is not None, ["warm_start_only"]),

@@ -7,7 +7,6 @@ import datetime
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
@@ -31,6 +30,7 @@ from muster.engine.task_bundle import TaskBundle
 from muster.engine.workers.pool import InputPool
 from muster.runs import checkpoints, per_example, plugin_code, storage
 from muster.runs.folder import CAPTIONS_FILE, FORMAT, RunFolder
+from muster.runs.per_example import PredictedExamples
 
 _MAY_CHANGE = (
     "precision",
@@ -44,7 +44,7 @@ _MAY_CHANGE = (
     "trainer.input_workers",
     "trainer.xla",
     "trainer.eager",
-    "trainer.pictures",
+    "trainer.picture*",
 )
 
 log = logging.getLogger("muster")
@@ -52,8 +52,8 @@ log = logging.getLogger("muster")
 
 def evaluate(
     folder: RunFolder, config: RunConfig, split: str | None, which: str, callback: LoopCallback
-) -> dict[str, Any]:
-    """Evaluates, and saves the result under the run's `evaluations/` if that is writable.
+) -> tuple[dict[str, Any], list[PredictedExamples]]:
+    """Returns the result and the predictions, and saves them in `evaluations/` if it can.
 
     Args:
         folder: The run.
@@ -74,8 +74,7 @@ def evaluate(
     with Runtime.create(config).activate() as runtime:
         tasks = {}
         for name, task in config.tasks.items():
-            recorded_data = (recorded["tasks"][name] if name else recorded)["data"]
-            tasks[name], split = _load_split(folder, name, task, recorded_data, split)
+            tasks[name], split = load_split(folder, name, task, split)
         experiment, split = Experiment(config, tasks), str(split)
         experiment, trained_on = _mark_trained_on(folder, experiment, split)
         count = sum(bundle.evaluated_size(split, experiment.trainer) for bundle in tasks.values())
@@ -92,6 +91,9 @@ def evaluate(
             evaluation = evaluator.evaluate(callback.after_evaluation_batch)
         tasks_scored = scored_examples.add_statistics(
             scored_examples.identify(experiment, split), evaluator
+        )
+        predicted = scored_examples.add_predictions(
+            experiment, split, evaluator, evaluation.metrics
         )
 
     fingerprint = " ".join(str(bundle.data.fingerprint) for bundle in tasks.values())
@@ -115,6 +117,8 @@ def evaluate(
         path = folder.path / "evaluations" / f"{split}-step-{step}-{sha[:8]}"
         try:
             per_example.write(path / per_example.FILE, step, tasks_scored)
+            if predicted:
+                per_example.write(path / per_example.PREDICTIONS_FILE, step, predicted)
             storage.write_json(path / "result.json", result)
             for picture, pixels in evaluation.pictures.items():
                 storage.write_atomic(path / f"{picture}.png", to_png(pixels))
@@ -123,7 +127,7 @@ def evaluate(
             result["saved_in"] = str(path)
         except OSError as error:
             log.warning("The metrics are not saved: cannot write %s: %s.", path, error.strerror)
-    return result
+    return result, predicted
 
 
 def _mark_trained_on(
@@ -152,28 +156,31 @@ def _has_other_holdout(folder: RunFolder, experiment: Experiment) -> bool:
     return False
 
 
-def _load_split(
+def load_split(
     folder: RunFolder,
     task: TaskName,
     config: TaskConfig,
-    recorded_data: Mapping[str, Any],
     split: str | None,
+    *,
+    reports: bool = True,
 ) -> tuple[TaskBundle, str]:
-    """Returns the task with only the split to evaluate, and the name of that split."""
+    """Returns the task with only the split to evaluate, and its name. It `reports` bad examples."""
     trained_spec, fingerprint = recorded = folder.data(task)
     source = data_sources.read(config, trained_spec, recorded)
     if data_sources.is_lazy(source) and source.fingerprint != fingerprint:
         source = data_sources.read(config, trained_spec)  # Other data, which may be small.
     data, splitter = data_sources.standardise(config, source, trained_spec)
     splits = splitter.splits
-    bad_examples.report(data, config)
+    if reports:
+        bad_examples.report(data, config)
     if data.spec.classes != trained_spec.classes:
         raise DataError(
             f"The data's classes ({truncate_list(data.spec.classes)}) are not the run's "
             f"({truncate_list(trained_spec.classes)})."
         )
     settings = config.data.to_dict()
-    recorded_data = {"group": None, "folds": None, "fold": None, **recorded_data}
+    section = folder.config()["tasks"][task] if task else folder.config()
+    recorded_data = {"group": None, "folds": None, "fold": None, **section["data"]}
     changed = {key for key, value in settings.items() if recorded_data.get(key, value) != value}
     same_data = data.fingerprint == fingerprint
     if not changed and not same_data:

@@ -38,7 +38,7 @@ MAY_CHANGE = (
     "trainer.checkpoint_every",
     "trainer.keep_checkpoints",
     "trainer.log_*",
-    "trainer.pictures",
+    "trainer.picture*",
     "trainer.profile",
 )
 # The first launch works these out, so no default can stand in for them.

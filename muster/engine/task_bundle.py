@@ -49,6 +49,7 @@ class TaskBundle:
         splitter: Knows the source's own splits, and the identities of their examples.
         trained_on: How many of the scored examples the starting weights were trained on.
         with_features: The splits whose examples have been given their frozen features.
+        names_by_split: The files of the scored examples, which outlast the splitter's memory.
     """
 
     name: TaskName
@@ -60,6 +61,7 @@ class TaskBundle:
     splitter: Splitter = dataclasses.field(default_factory=lambda: Splitter({}))
     trained_on: int = 0
     with_features: dict[str, Examples] = dataclasses.field(default_factory=dict)
+    names_by_split: dict[str, list[str] | None] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def create(

@@ -26,6 +26,12 @@ def is_own_results(path: Path) -> bool:
     return fit and to_json(results) == path.read_bytes()
 
 
+def to_coco_object(detection: Mapping[str, Any]) -> dict[str, Any]:
+    x0, y0, x1, y1 = (detection["box"][key] for key in ("xmin", "ymin", "xmax", "ymax"))
+    mask = {"segmentation": detection["mask"]} if "mask" in detection else {}
+    return {"bbox": [x0, y0, x1 - x0, y1 - y0], "score": detection["score"], **mask}
+
+
 class CocoResults:
     """Takes image and category ids from the COCO file `annotations`, by file and class name.
 
@@ -51,12 +57,8 @@ class CocoResults:
             return f"{line['file']} (left out of the COCO results: {error})"
         self._file_by_id[image_id] = line["file"]
         for detection in line["objects"]:
-            x0, y0, x1, y1 = (detection["box"][key] for key in ("xmin", "ymin", "xmax", "ymax"))
-            result = {"image_id": image_id, "category_id": self._category_ids[detection["class"]]}
-            result |= {"bbox": [x0, y0, x1 - x0, y1 - y0], "score": detection["score"]}
-            if "mask" in detection:
-                result["segmentation"] = detection["mask"]
-            self.results.append(result)
+            ids = {"image_id": image_id, "category_id": self._category_ids[detection["class"]]}
+            self.results.append(ids | to_coco_object(detection))
         return None
 
     def _read_ids(self, path: Path) -> None:
@@ -80,6 +82,8 @@ class CocoResults:
     def _look_up_id(self, line: Mapping[str, Any]) -> Any:
         """If several images have the file's name, picks the one whose parent folders match best."""
         file = Path(line["file"])
+        if "frame" in line:
+            raise DataError("a video's frame has no id; use --labels")
         if not self._annotations:
             return int(file.stem) if file.stem.isdecimal() else file.stem
         parts = split_path(str(file.absolute()))[::-1]

@@ -49,6 +49,20 @@ def list_files(folder: Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
+def measure_size(folder: Path) -> int:
+    return sum((folder / name).stat().st_size for name in list_files(folder) if name != MARKER)
+
+
+def list_versions(root: Path, *, force: bool) -> list[int]:
+    """Returns the numbered folders that TensorFlow Serving would find, in order."""
+    if root.is_file():
+        raise ConfigError(f"--output {root}: this is a file. Name a folder.")
+    names = storage.list_names(root) if root.exists() else []
+    are_numbers = all(name.isdecimal() or name.startswith(".") for name in names)
+    check_output(root, f"--output {root}", lambda _: are_numbers, force=force)
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
 @contextmanager
 def staging(folder: Path, *, force: bool) -> Iterator[tuple[Path, Path]]:
     """Yields a folder whose files move to `folder` if the block succeeds, and a scratch folder."""
@@ -72,6 +86,9 @@ def staging(folder: Path, *, force: bool) -> Iterator[tuple[Path, Path]]:
 
 
 def _replace_files(draft: Path, folder: Path, force: bool) -> None:
+    if not folder.exists():
+        shutil.move(draft, folder)  # A server that watches for it never sees a part.
+        return
     earlier, names = _list_earlier(folder), list_files(draft)
     for name in {*names} - {*earlier}:
         check_output(folder / name, f"--output {folder}", lambda _: False, force=force)

@@ -10,23 +10,29 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from muster.contracts import Batch, Data, DataError, Example, tf
 from muster.contracts.errors import truncate_list
+from muster.contracts.facts import Facts
 from muster.contracts.hooks import PredictsOnTiles
 from muster.contracts.seeds import seed_scope
 from muster.contracts.serving import Outputs, Tensors
 from muster.data.discovery.file_index import FileIndex
+from muster.data.formats.classification import videos
+from muster.data.io.video import FileReader
 from muster.data.loader import EvalBatches, ShardSpec, prefetch
 from muster.engine import tracing
 from muster.engine.distribute.runtime import Runtime
+from muster.engine.evaluate import load_split
 from muster.engine.experiment import Experiment
 from muster.engine.model import loaded_runs, variables
 from muster.engine.model.build import ModelSet
 from muster.engine.model.forward import check_batch_axis, forward
 from muster.engine.task_bundle import TaskBundle
-from muster.inference.loading import InferenceConfig, find_serving_class
+from muster.inference.loading import InferenceConfig, check_data_files, find_serving_class
 from muster.runs import checkpoints
 
 
@@ -35,7 +41,8 @@ class Item:
     """One input, with what has been computed from it so far.
 
     Attributes:
-        source: Its `file`, if it has one, and its `index`, if that file holds several inputs.
+        source: Its `file`, if it has one, and its `index`, if that file holds several inputs. A
+            video's has its `frame` and `time`.
         tiles: If the task scores it in parts, those, each with its prepared example.
         error: Why it has no outputs.
     """
@@ -46,6 +53,11 @@ class Item:
     outputs: Outputs = field(default_factory=dict)
     error: str | None = None
     tiles: Sequence[tuple[Any, Example]] = ()
+
+
+class _Frame(NamedTuple):
+    source: dict[str, Any]
+    pixels: np.ndarray
 
 
 class Predictor:
@@ -67,6 +79,8 @@ class Predictor:
             servings, bundles = {}, {}
             for name, each in config.tasks.items():
                 built, (spec, _) = each.task.build(), folder.data(name)
+                if name == task and inference.thresholds:
+                    spec = Facts(thresholds=inference.thresholds).add_to(spec)
                 servings[name] = classes[name](built, spec, each.data.to_dict())
                 splits = {"blank": [servings[name].blank()]}
                 bundles[name] = TaskBundle(name, each, built, Data(spec, splits), splits)
@@ -74,7 +88,7 @@ class Predictor:
             models = ModelSet(experiment, runtime, guest=True)
             variables.write(models.weights, checkpoint.weights)
         loaded_runs.note(str(folder.path), self.weights_sha256)
-        self.serving = servings[task]
+        self.inference, self.serving = inference, servings[task]
         self.serving.task, self.model = models.tasks[task].task, models.tasks[task].model
         self.bundle = bundles[task]
         self.blank = self.bundle.splits["blank"][0]
@@ -82,25 +96,44 @@ class Predictor:
         self._batch_size = self.bundle.batch_size(experiment.trainer, training=False)
         self._infer = tracing.to_graph(self.infer, runtime)
 
-    def infer(self, batch: Batch) -> Tensors:
-        """Maps prepared examples to the outputs that `Serving.describe` gets. It is traced."""
+    def postprocess(self, batch: Batch) -> tuple[Any, Any]:
+        """Maps prepared examples to the task's labels and predictions. It is traced."""
         task, model = self.serving.task, self.model
         with seed_scope(tf.constant([self._seed % 2**30, 0])):
             batch = tracing.call(task.targets, model, batch, training=False)
             outputs = forward(task, model, batch, training=False)
-            _, predictions = tracing.call(task.postprocess, model, batch, outputs)
-            named: Tensors = tracing.call(self.serving.outputs, predictions)
+            labels, predictions = tracing.call(task.postprocess, model, batch, outputs)
+        return labels, predictions
+
+    def infer(self, batch: Batch) -> Tensors:
+        """Maps them to the outputs that `Serving.describe` gets. It is traced."""
+        named: Tensors = tracing.call(self.serving.outputs, self.postprocess(batch)[1])
         check_batch_axis(named, batch)
         return {**named, **{name: batch[name] for name in self.serving.echoed_fields}}
 
+    def load_split(self, split: str | None) -> TaskBundle:
+        """Reads one split of the run's data."""
+        inference = self.inference
+        config = inference.config.tasks[inference.task]
+        try:
+            check_data_files(config)
+            return load_split(inference.folder, inference.task, config, split, reports=False)[0]
+        except (DataError, OSError, ValueError) as error:
+            raise DataError(f"This needs the run's data, which cannot be read: {error}") from None
+
     def read(self, sources: Iterable[Any]) -> Iterator[Item]:
         """Yields the prepared examples of files, folders and Python values, in order."""
-        expanded = chain.from_iterable(map(self._expand_folder, sources))
-        with closing(prefetch(self._read_items, expanded, self._threads)) as stream:
-            yield from chain.from_iterable(stream)
+        return self.read_listed(chain.from_iterable(map(self._expand_folder, sources)))
 
-    def read_files(self, names: Sequence[str]) -> Iterator[Item]:
-        return self.read(map(Path, names) if self.serving.takes_strings else names)
+    def list_files(self, names: Sequence[str]) -> list[Any]:
+        """Returns the files that some files and folders stand for, for `read_listed`."""
+        paths = map(Path, names) if self.serving.takes_strings else names
+        return list(chain.from_iterable(map(self._expand_folder, paths)))
+
+    def read_listed(self, sources: Iterable[Any]) -> Iterator[Item]:
+        frames = chain.from_iterable(map(self._expand_video, sources))
+        with closing(prefetch(self._read_items, frames, self._threads)) as stream:
+            yield from chain.from_iterable(stream)
 
     def prepare(self, source: dict[str, Any], example: Example | DataError) -> Item:
         """Prepares an example as for evaluation."""
@@ -157,7 +190,8 @@ class Predictor:
         if not path.is_dir():
             return [path]
         try:
-            if files := self.serving.listed(path, all_files := FileIndex(path).files):
+            files = self.serving.listed(path, all_files := FileIndex(path).files)
+            if files := [*files, *(x for x in all_files if self._is_video(x) and x not in files)]:
                 _note_passed_over(path, all_files, set(files))
                 return files
             suffixes = f" ({', '.join(self.serving.suffixes)})" if self.serving.suffixes else ""
@@ -165,10 +199,31 @@ class Predictor:
         except DataError as error:
             return [Item({"file": str(path)}, error=str(error))]
 
+    def _is_video(self, source: Any) -> bool:
+        suffix = source.suffix.lower() if isinstance(source, Path) else None
+        is_other = suffix not in self.serving.suffixes
+        return self.serving.takes_frames and suffix in videos.SUFFIXES and is_other
+
+    def _expand_video(self, source: Any) -> Iterator[Any]:
+        """Decodes each frame only when it is asked for."""
+        if not self._is_video(source):
+            yield source
+            return
+        file, count = {"file": str(source)}, 0
+        try:
+            for count, (seconds, pixels) in enumerate(FileReader(source).stream(), 1):
+                yield _Frame(file | {"frame": count - 1, "time": round(seconds, 6)}, pixels)
+            if not count:
+                raise DataError("it has no frames")
+        except DataError as error:
+            yield Item(file | ({"frame": count} if count else {}), error=str(error))
+
     def _read_items(self, value: Any) -> list[Item]:
         if isinstance(value, Item):
             return [value]
         source = {"file": str(value)} if isinstance(value, Path) else {}
+        if isinstance(value, _Frame):
+            source, value = value
         try:
             examples = self.serving.read(value)
         except (DataError, OSError) as error:

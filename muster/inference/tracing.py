@@ -2,26 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from muster.contracts import ConfigError, tf
+from muster.contracts import ConfigError, Example, tf
 from muster.contracts.serving import Signature, Tensors
 from muster.engine import tracing
 from muster.inference.predictor import Predictor, stack_batches
+
+Arrays = Mapping[str, np.ndarray]
 
 
 class TracedPredictor:
     """Implements `muster.TracedModel`, for a fixed batch size or for any."""
 
-    def __init__(self, predictor: Predictor, batch_size: int | None) -> None:
-        self._predictor, self._batch_size = predictor, batch_size
+    def __init__(self, predictor: Predictor, batch_size: int | None, scratch: Path) -> None:
+        self._predictor, self._batch_size, self._scratch = predictor, batch_size, scratch
+        self._traced: dict[int, tuple[Signature, Any]] = {}
         self.spec, self.variables = predictor.serving.spec, _trackable_state(predictor)
 
     def trace(self, signature: Signature) -> Any:
-        return _trace_signature(self._predictor, signature, self._batch_size)
+        if id(signature) not in self._traced:
+            function = _trace_signature(self._predictor, signature, self._batch_size)
+            self._traced[id(signature)] = signature, function  # This keeps the id taken.
+        return self._traced[id(signature)][1]
+
+    def read_training_inputs(self, signature: Signature, count: int) -> Iterator[Arrays]:
+        examples = self._predictor.load_split("train").splits["train"]
+        order = np.random.default_rng(0).permutation(len(examples))[:count].tolist()
+        fed = (feed(self._predictor, signature, examples[index]) for index in order)
+        return filter(None, fed)
+
+    def make_dummy_inputs(self, signature: Signature) -> Arrays:
+        (folder := self._scratch / "dummy").mkdir(exist_ok=True)
+        made_up = (signature.trials or self._predictor.serving.trials)([], folder)
+        return next(filter(None, (feed(self._predictor, signature, x) for x in made_up)))
+
+
+def feed(predictor: Predictor, signature: Signature, example: Example) -> Arrays | None:
+    """Returns an example as a batch of one, or None if the signature does not take it."""
+    whole = {**predictor.blank, **example}
+    if (fed := signature.feed(whole) if signature.feed else whole) is None:
+        return None
+    specs = signature.inputs.items()
+    return {name: np.array([fed[name]], spec.dtype.as_numpy_dtype) for name, spec in specs}
 
 
 def _trace_signature(predictor: Predictor, signature: Signature, size: int | None) -> Any:
@@ -46,7 +73,7 @@ def _trace_signature(predictor: Predictor, signature: Signature, size: int | Non
             n: tf.broadcast_to(x, [count, *x.shape]) for n, x in blank.items() if n not in fields
         }
         outputs = predictor.infer({**labels, **fields})
-        return dict(tracing.call(predictor.serving.exported, outputs))
+        return dict(tracing.call(signature.exported or predictor.serving.exported, outputs))
 
     def infer_one(inputs: Tensors) -> Tensors:
         return _first_example(infer({name: x[None] for name, x in preprocess(inputs).items()}, 1))

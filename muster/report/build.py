@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import base64
-import hashlib
-import time
+import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-
-import jinja2
+from urllib.parse import quote
 
 from muster.report import charts, group_tables, importances, reproduce, text
+from muster.report.page import render_page
 from muster.runs import storage
+from muster.runs.folder import ANALYSIS_FOLDER, ANALYSIS_PAGE
 from muster.runs.query import columns, compare, groups, rankings, references
 from muster.runs.query.lineage import Lineage
 from muster.runs.query.selection import Selection
 from muster.runs.query.summary import RunSummary, is_number, map_runs
-
-_TEMPLATES = Path(__file__).with_name("templates")
 
 # These apply to each ranking, so that the page of a large sweep stays small enough to send.
 _MAX_RUNS_WITH_CURVES = 50
@@ -28,11 +25,8 @@ _MAX_RUNS_WITH_IMAGES = 3
 _MAX_GROUPS_WITH_CURVES = 12
 
 
-def render(selection: Selection, paths: Sequence[str]) -> str:
-    """Returns the page. Its Content-Security-Policy allows one script and no requests."""
-    script, style, template = (
-        (_TEMPLATES / f"report.{suffix}").read_text("utf-8") for suffix in ("js", "css", "html")
-    )
+def render(selection: Selection, paths: Sequence[str], folder: Path) -> str:
+    """Returns the page, whose links are relative to `folder`."""
     runs, matching = selection.runs, selection.matching
     depth = _shared_depth(matching)
 
@@ -45,19 +39,16 @@ def render(selection: Selection, paths: Sequence[str]) -> str:
     sections = [
         _make_section(shown, ranked.get(name, []) if name else [], selection, label)
         | {"ranking": titles.get(name), "lineage": _trace_lineage(shown, lineage)}
+        | {"analyses": _link_analyses(shown, folder)}
         for name, shown in compare.split_into_tables(runs).items()
     ]
     tables = groups.rank_groups(groups.group_runs(matching))
     repeated = [table for table in tables if any(group.scored[1:] for group in table.groups)]
-    jinja = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    jinja.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return jinja.from_string(template).render(
+    return render_page(
+        "report",
         title=", ".join(paths) or "All runs",
         status_counts=text.count_statuses(matching),
         shown=len(runs) if len(runs) < len(matching) else None,
-        date=time.strftime("%Y-%m-%d %H:%M %Z"),
         sweeps=compare.list_sweeps(runs),
         sections=sections,
         group_sections=[_make_group_section(table, selection, label) for table in repeated],
@@ -66,9 +57,6 @@ def render(selection: Selection, paths: Sequence[str]) -> str:
         with_curves=_MAX_RUNS_WITH_CURVES,
         label=label,
         command_line=reproduce.format_command,
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        style=style,
     )
 
 
@@ -159,6 +147,20 @@ def _trace_lineage(runs: Sequence[RunSummary], lineage: Lineage) -> list[tuple[A
         if lines := tuple((x.depth, text.describe_ancestor(x)) for x in lineage.trace(run)):
             by_lineage[lines].append(run)
     return [(children, lines) for lines, children in by_lineage.items()]
+
+
+def _link_analyses(runs: Sequence[RunSummary], folder: Path) -> list[tuple[str, str]]:
+    """Returns the text and the relative URL of each page that `muster analyze` has written."""
+    shown = runs[:_MAX_RUNS_WITH_CURVES]
+    roots = [x.path for x in (*compare.list_sweeps(shown), *shown) if "://" not in x.path]
+    return [
+        (
+            f"{Path(root).absolute().name}: {page.parent.name}",
+            quote(os.fsencode(os.path.relpath(page, folder))),
+        )
+        for root in roots
+        for page in sorted(Path(root, ANALYSIS_FOLDER).glob(f"*/{ANALYSIS_PAGE}"))
+    ]
 
 
 def _list_importances(runs: Sequence[RunSummary]) -> list[dict[str, Any]]:

@@ -23,7 +23,7 @@ from muster.runs.query.summary import RunSummary, is_number
 
 _MAX_POINTS = 200
 _MAX_HELD = 2000
-_MAX_IMAGES = 8
+_MAX_IMAGES = 9
 _MAX_IMAGE_SIDE = 1024
 _MAX_SCATTER_KEYS = 12
 

@@ -23,6 +23,7 @@ from muster.runs.storage import AnyPath, to_path
 FORMAT = 1
 SWEEP_FILE = "sweep.json"
 PREDICTIONS_FILE = "predictions.jsonl"
+ANALYSIS_FOLDER, ANALYSIS_PAGE = "analysis", "index.html"
 CAPTIONS_FILE = "captions.json"
 TAGS_FILE = "tags.json"  # A separate file, so that a run can be tagged while it trains.
 

@@ -1,4 +1,4 @@
-"""Reads and writes per_example.npz, which holds an evaluation's per-example results."""
+"""Reads and writes an evaluation's per-example results: per_example.npz and predictions.npz."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import io
 import json
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +16,24 @@ import numpy as np
 from muster.compat import remote
 from muster.contracts import DataError
 from muster.contracts.per_example import AveragePrecision, CurveArea, Ratio, RSquared, Statistic
+from muster.contracts.predictions import (
+    ClassScores,
+    DetectedObjects,
+    PixelConfusions,
+    PredictedValues,
+    Predictions,
+)
 from muster.runs import storage
 from muster.runs.folder import FORMAT, check_format
 from muster.runs.storage import AnyPath
 
 FILE = "per_example.npz"
+PREDICTIONS_FILE = "predictions.npz"
 
 KINDS = {kind.__name__: kind for kind in (AveragePrecision, CurveArea, Ratio, RSquared)}
+PREDICTION_KINDS = {
+    kind.__name__: kind for kind in (ClassScores, DetectedObjects, PixelConfusions, PredictedValues)
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +56,32 @@ class ScoredExamples:
     labels: str | None = None
 
 
-def write(path: AnyPath, step: int, tasks: Sequence[ScoredExamples]) -> None:
+@dataclass(frozen=True, eq=False)
+class PredictedExamples:
+    """One task's predictions in an evaluation.
+
+    Attributes:
+        prefix: What comes before the names of its metrics, in a multitask run.
+        metrics: The evaluation's, without that prefix.
+        indices: Each example's position in the scored split.
+        positions: Its position in the data's own split, from which a holdout or a fold is taken.
+        names: Its file, if the examples have any.
+    """
+
+    prefix: str
+    metrics: Mapping[str, float | None]
+    indices: np.ndarray
+    positions: np.ndarray
+    names: Sequence[str] | None
+    predictions: Sequence[Predictions]
+
+
+_RECORDS = {**KINDS, **PREDICTION_KINDS} | {
+    kind.__name__: kind for kind in (ScoredExamples, PredictedExamples)
+}
+
+
+def write(path: AnyPath, step: int, tasks: Sequence[ScoredExamples | PredictedExamples]) -> None:
     """The array `header` is JSON, in which `{"array": NAME}` stands for another array."""
     arrays: dict[str, Any] = {}
 
@@ -64,7 +100,7 @@ def write(path: AnyPath, step: int, tasks: Sequence[ScoredExamples]) -> None:
     storage.write_atomic(path, content.getvalue())
 
 
-def read(path: AnyPath) -> tuple[int, list[ScoredExamples]]:
+def read(path: AnyPath) -> tuple[int, list[Any]]:
     """Returns the step and the tasks. Raises DataError if the file is missing or damaged."""
     with storage.read_errors(path):
         content = remote.read_bytes(path)
@@ -75,7 +111,7 @@ def read(path: AnyPath) -> tuple[int, list[ScoredExamples]]:
             if isinstance(fields.get("array"), str):
                 return arrays[fields["array"]]
             if isinstance(fields.get("kind"), str):
-                return {**KINDS, "ScoredExamples": ScoredExamples}[fields.pop("kind")](**fields)
+                return _RECORDS[fields.pop("kind")](**fields)
             return fields
 
         check_format(json.loads(header := arrays["header"].tobytes()), path)

@@ -9,7 +9,7 @@ from PIL import Image
 
 from muster import DataError, Example, Facts, Outputs, Signature, Tensors, tf
 from muster.data.formats import unlabelled
-from muster.data.io import images
+from muster.data.io import drawing, images
 from muster.tasks.classification.sources import as_pixels
 from muster.tasks.classification.task import Classification
 from muster.tasks.common.image_graph import decode
@@ -51,15 +51,19 @@ class ClassificationServing(LabelServing, ImageServing, task=Classification):
         return self._takes_images
 
     def picture(self, example: Example, outputs: Outputs) -> np.ndarray:
-        scale = pictures.TILE_SIZE / max(images.size_of(example["input"]))
+        size = images.size_of(example["input"])
+        scale = drawing.choose_scale(example, size, pictures.TILE_SIZE)
         pixels = np.asarray(images.load(example["input"], scale))
-        probabilities = outputs["probabilities"]
-        return pictures.draw_prediction(pixels[None], None, probabilities, self.spec.classes)
+        picture = pictures.draw_frames(pixels[None], round(scale * max(size)))
+        return pictures.add_prediction(picture, outputs["probabilities"], self.spec)
 
     def signatures(self) -> Mapping[str, Signature]:
         if self._takes_images:
             return super().signatures()
         return {"serving_default": self.lite_signature()}
+
+    def onnx_signature(self) -> Signature | None:
+        return super().onnx_signature() if self._takes_images else self.lite_signature()
 
     def lite_signature(self) -> Signature:
         lists.refuse_in_export(self.task.eval_transforms, "it takes inputs that are ready")

@@ -253,8 +253,11 @@ class Classification(StandardTask):
         if not Facts.of(spec).pixels:
             return None
         pixels = np.asarray(images.load(Classification.prepare(self, example, spec, None)["input"]))
-        truth = label_vector(example["label"], len(spec.classes))
-        return pictures.draw_prediction(pixels[None], truth, prediction, spec.classes)
+        return pictures.draw_frames(pixels[None])
+
+    def write_caption(self, example: Example, prediction: Any, spec: DataSpec) -> str | None:
+        is_drawn = Facts.of(spec).pixels and type(self).picture is Classification.picture
+        return pictures.write_caption(example, prediction, spec) if is_drawn else None
 
     @property
     def _is_multi_label(self) -> bool:

@@ -45,9 +45,10 @@ def resize(example: Example, size: Sequence[int]) -> Example:
     return {"image": np.asarray(image), "mask": np.asarray(mask, np.int16)}
 
 
-def draw(image: object, masks: Sequence[np.ndarray], spec: DataSpec) -> np.ndarray:
+def draw(example: Example, masks: Sequence[np.ndarray], spec: DataSpec) -> np.ndarray:
     """Draws each mask over the image, side by side."""
-    scale = _PANEL_SIZE / max(size := size_of(image))
+    size = size_of(image := example["image"])
+    scale = drawing.choose_scale(example, size, _PANEL_SIZE)
     height, width = (max(round(side * scale), 1) for side in size)
     photo = images.load(image, scale).resize((width, height), Image.Resampling.BILINEAR)
     panels = [np.asarray(drawing.draw_label_map(photo, mask, spec)) for mask in masks]

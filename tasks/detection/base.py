@@ -134,6 +134,10 @@ class ObjectTask(StandardTask):
     def picture(self, example: Example, prediction: Any, spec: DataSpec) -> np.ndarray:
         return visualization.side_by_side(example, self.found(prediction), spec)
 
+    def write_caption(self, example: Example, prediction: Any, spec: DataSpec) -> str | None:
+        is_drawn = type(self).picture.__module__.startswith("muster.")
+        return visualization.write_caption(spec) if is_drawn else None
+
     @property
     def _trains_masks(self) -> bool:
         return False

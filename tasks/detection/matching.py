@@ -5,12 +5,13 @@ hotcoco computes the reported metrics, but its streaming evaluator does not retu
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from muster.per_example import AveragePrecision, Ratio, Statistic
+from muster.per_example import AveragePrecision, DetectedObjects, Ratio, Statistic
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 AREAS = {"": (0, 1e10), "_small": (0, 32**2), "_medium": (32**2, 96**2), "_large": (96**2, 1e10)}
@@ -47,14 +48,12 @@ def to_statistics(
 ) -> list[Statistic]:
     """Returns the AP and the AR of each object size. `limits` are COCO's `maxDets`."""
     rows, object_rows, split = _concatenate(images)
-    by_image = np.lexsort((-split.scores, split.labels, rows))
-    ranks = np.empty(len(rows), np.int64)  # within an image and a class
-    ranks[by_image] = _count_within((rows * len(classes) + split.labels)[by_image])
+    ranks = _rank(rows, split)
     order = np.lexsort((rows, -split.scores, split.labels))
     statistics: list[Statistic] = []
     for size, (low, high) in AREAS.items():
         is_counted = ~split.crowd & (split.object_areas >= low) & (split.object_areas <= high)
-        hits, ignored = _match(split, ranks, is_counted)
+        hits, ignored, _ = _match(split, ranks, is_counted)
         ignored |= ~hits & ((split.areas < low) | (split.areas > high))
         objects = np.zeros((len(images), len(classes)), np.int32)
         np.add.at(objects, (object_rows[is_counted], split.object_labels[is_counted]), 1)
@@ -79,6 +78,54 @@ def to_statistics(
     return statistics
 
 
+def describe_overlaps(
+    image: Image, ious: np.ndarray, boxes: np.ndarray, object_boxes: np.ndarray, compared: str
+) -> DetectedObjects:
+    """Returns one image's detections and objects, which `to_predictions` then matches."""
+    is_counted = _is_counted(image)
+    same = image.labels[:, None] == image.object_labels[is_counted]
+    sides = np.stack([ious[:, is_counted] * same, ious[:, is_counted] * ~same], axis=1)
+    sides = np.pad(sides, [(0, 0), (0, 0), (1, 0)])  # The first stands for no object.
+    return DetectedObjects(
+        examples=1,
+        compared=compared,
+        rows=np.zeros(len(same), np.int32),
+        classes=image.labels,
+        scores=image.scores.astype(np.float32),
+        boxes=np.asarray(boxes, np.float32).reshape(-1, 4),
+        matches=np.zeros(0, int),
+        ignored=np.zeros(0, bool),
+        nearest=sides.argmax(axis=2).astype(np.int32) - 1,
+        ious=sides.max(axis=2).astype(np.float32),
+        object_rows=np.zeros(same.shape[1], np.int32),
+        object_classes=image.object_labels[is_counted],
+        object_boxes=object_boxes[is_counted].astype(np.float32),
+        object_areas=image.object_areas[is_counted].astype(np.float32),
+    )
+
+
+def to_predictions(images: Sequence[Image], overlaps: Sequence[DetectedObjects]) -> DetectedObjects:
+    rows, _, split = _concatenate(images)
+    hits, ignored, taken = _match(split, _rank(rows, split), is_counted := _is_counted(split))
+    matches = np.full(len(rows), -1)
+    matches[hits[0]] = is_counted.cumsum()[taken[hits[0]]] - 1
+    joined = DetectedObjects.concatenate(overlaps)
+    return dataclasses.replace(joined, matches=matches, ignored=ignored[0])
+
+
+def _is_counted(image: Image) -> np.ndarray:
+    return np.asarray(~image.crowd & (image.object_areas <= AREAS[""][1]))
+
+
+def _rank(rows: np.ndarray, split: Image) -> np.ndarray:
+    """Numbers the detections by their falling scores, within each image and class."""
+    by_image = np.lexsort((-split.scores, split.labels, rows))
+    keys = rows * (split.labels.max(initial=0) + 1) + split.labels
+    ranks = np.empty(len(rows), np.int64)
+    ranks[by_image] = _count_within(keys[by_image])
+    return ranks
+
+
 def _concatenate(images: Sequence[Image]) -> tuple[np.ndarray, np.ndarray, Image]:
     """Returns the image of each detection and of each object, and all images as one."""
     split, numbers = Image(*map(np.concatenate, zip(*images, strict=True))), np.arange(len(images))
@@ -98,13 +145,16 @@ def _count_within(keys: np.ndarray) -> np.ndarray:
 
 def _match(
     split: Image, ranks: np.ndarray, is_counted: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns [threshold, detection]: whether it has taken a counted object, and an ignored one.
+
+    The third array has the object that each has taken at the lowest threshold.
 
     Detections choose in the order of their scores. Those of one rank never compete, so they
     choose at once: a counted object if one is free, and the best overlap among those.
     """
     hits, ignored = np.zeros((2, len(IOU_THRESHOLDS), len(ranks)), bool)
+    taken = np.full(len(ranks), -1)
     is_free = np.ones((len(IOU_THRESHOLDS), len(is_counted)), bool)
     detections, objects, ious = split.pair_detections, split.pair_objects, split.pair_ious
     order = np.lexsort((objects, ious, is_counted[objects], detections, ranks[detections]))
@@ -117,7 +167,8 @@ def _match(
         is_free[levels, objects[chosen]] = split.crowd[objects[chosen]]  # A crowd stays free.
         hits[levels, detections[chosen]] = is_counted[objects[chosen]]
         ignored[levels, detections[chosen]] = ~is_counted[objects[chosen]]
-    return hits, ignored
+        taken[detections[chosen[levels == 0]]] = objects[chosen[levels == 0]]
+    return hits, ignored, taken
 
 
 def _name_cells(classes: Sequence[str], size: str) -> dict[str, Sequence[int]]:

@@ -10,7 +10,7 @@ import numpy as np
 from muster import DataSpec, Example, Examples, HostMetric
 from muster.data.structures.boxes import GroundTruth
 from muster.data.structures.masks import area, thing_classes
-from muster.per_example import Statistic
+from muster.per_example import DetectedObjects, Predictions, Statistic
 from muster.tasks.detection import matching
 
 _SIZES = ("small", "medium", "large")
@@ -20,6 +20,9 @@ COCO_METRICS = (*_AP_METRICS, "AR1", "AR10", "AR100", *(f"AR_{size}" for size in
 # COCO evaluation ignores an object outside its area ranges, and the detections that match it.
 # That is exactly how Pascal VOC treats a difficult object.
 _IGNORED_AREA = 1e12
+
+FINAL = "final"
+"""The key of an image's `Detections` among the predictions, if an export has made them."""
 
 Detections = Mapping[str, Any]
 """One image's `boxes`, `scores` and `labels`, sorted by score, and optionally `masks` as RLE."""
@@ -49,7 +52,8 @@ class BoxAP(HostMetric):
 
     def update(self, labels: np.ndarray, predictions: Mapping[str, np.ndarray]) -> None:
         for row, index in enumerate(labels.tolist()):  # The labels are the examples' indices.
-            detections = self._finalize({name: rows[row] for name, rows in predictions.items()})
+            own: Any = {name: rows[row] for name, rows in predictions.items()}
+            detections = own[FINAL] if FINAL in own else self._finalize(own)
             self.add_image(index, self._examples[index], detections)
 
     def add_image(self, index: int, example: Example, detections: Detections) -> None:
@@ -60,6 +64,9 @@ class BoxAP(HostMetric):
 
     def per_example_statistics(self) -> list[Statistic]:
         return self._boxes.to_statistics()
+
+    def per_example_predictions(self) -> list[Predictions]:
+        return self._boxes.to_predictions()
 
 
 class CocoEvaluator:
@@ -75,6 +82,7 @@ class CocoEvaluator:
         self._stream = hotcoco.StreamingEval(categories, iou_type, params=params)
         self._result: dict[str, float | None] | None = None
         self._images: list[matching.Image] = []
+        self._overlaps: list[DetectedObjects] = []
 
     def add_image(
         self,
@@ -103,7 +111,15 @@ class CocoEvaluator:
         ]
         image = {"id": index + 1, "height": size[0], "width": size[1]}
         self._stream.update([image], annotations, results)
-        self._images.append(_find_overlaps(annotations, key, shapes, detections))
+        pairs, ious = _find_overlaps(annotations, key, shapes, detections)
+        self._images.append(pairs)
+        both = detections["boxes"], truth.boxes[truth.labels < len(self._classes)]
+        compared = "boxes" if key == "bbox" else "masks"
+        self._overlaps.append(matching.describe_overlaps(pairs, ious, *both, compared))
+
+    def to_predictions(self) -> list[Predictions]:
+        is_empty = not (self._classes and self._images)
+        return [] if is_empty else [matching.to_predictions(self._images, self._overlaps)]
 
     def to_statistics(self, prefix: str = "") -> list[Statistic]:
         if not (self._classes and self._images):
@@ -133,7 +149,7 @@ class CocoEvaluator:
 
 def _find_overlaps(
     annotations: Sequence[Mapping[str, Any]], key: str, shapes: Any, detections: Detections
-) -> matching.Image:
+) -> tuple[matching.Image, np.ndarray]:
     import hotcoco
 
     labels = np.asarray(detections["labels"], np.int64)
@@ -144,11 +160,12 @@ def _find_overlaps(
         overlap = hotcoco.primitives.bbox_iou if key == "bbox" else hotcoco.primitives.mask_iou
         ious = overlap(list(shapes), [x[key] for x in annotations], crowd)
     areas = [x[2] * x[3] for x in shapes] if key == "bbox" else list(map(area, shapes))
-    return matching.Image(
+    image = matching.Image(
         *(labels, np.asarray(detections["scores"]), np.array(areas, float)),
         *(object_labels, np.array([x["area"] for x in annotations]), np.array(crowd, bool)),
         *matching.find_pairs(ious, labels, object_labels),
     )
+    return image, ious
 
 
 def mean_or_none(values: np.ndarray) -> float | None:

@@ -10,6 +10,7 @@ import numpy as np
 from muster import (
     TOLERANCE,
     ConfigError,
+    DataSpec,
     Example,
     Facts,
     Outputs,
@@ -24,7 +25,7 @@ from muster.tasks.common.image_graph.serving import ImageServing
 from muster.tasks.common.labels.serving import label_tensors
 from muster.tasks.common.tiles import PAD_COLOUR
 from muster.tasks.common.transforms import lists
-from muster.tasks.detection.metrics import Detections
+from muster.tasks.detection.metrics import FINAL, Detections, strip_padding
 from muster.tasks.detection.task import Detection
 
 # Rounding decides which of two nearly equal scores survives NMS. An export may therefore differ
@@ -43,13 +44,58 @@ class ObjectServing(ImageServing):
         "task.eval_transforms*",
     )
     finds_objects: ClassVar[bool] = True
+    takes_thresholds: ClassVar[bool] = True
+
+    def __init__(self, task: Any, spec: DataSpec, data: Mapping[str, Any]) -> None:
+        super().__init__(task, spec, data)
+        self._thresholds = np.array(Facts.of(spec).thresholds or (), np.float32)
+        if (lowest := self._thresholds.min(initial=1)) < 0.99 * self._lowest_score:
+            raise ConfigError(
+                f"--threshold {lowest:g}: no score is below {self._lowest_score:g}. Lower "
+                "task.score_threshold too."
+            )
 
     def blank(self) -> Example:
         return {"image": np.zeros(self.spec.input_shape, np.uint8), "boxes": [], "labels": []}
 
     def describe(self, example: Example, outputs: Outputs) -> dict[str, Any]:
         height, width = images.size_of(example["image"])
-        return {"width": width, "height": height, **self.to_json(self.task.found(outputs))}
+        return {"width": width, "height": height, **self.to_json(self.find_detections(outputs))}
+
+    def outputs(self, predictions: Any) -> Tensors:
+        return self.keep_confident(super().outputs(predictions))
+
+    def keep_confident(self, outputs: Tensors) -> Tensors:
+        """Moves the detections that reach their thresholds to the front, and pads the rest."""
+        if not self._thresholds.size:
+            return outputs
+        scores, labels = outputs["scores"], tf.maximum(outputs["labels"], 0)
+        scores *= tf.cast(scores >= tf.gather(self._thresholds, labels), scores.dtype)
+        scores, order = tf.math.top_k(scores, scores.shape[1])
+        count = tf.reduce_sum(tf.cast(scores > 0, outputs["count"].dtype), axis=1)
+        names = {"boxes", "labels", "masks"} & outputs.keys()
+        moved = {name: tf.gather(outputs[name], order, batch_dims=1) for name in names}
+        moved["boxes"] *= tf.cast(scores > 0, scores.dtype)[..., None]
+        return {**outputs, **moved, "scores": scores, "count": count}
+
+    def find_detections(self, outputs: Outputs) -> Detections:
+        detections: Detections = self.task.found(outputs)
+        return detections
+
+    def restore_predictions(self, outputs: Outputs) -> Any:
+        final = np.empty((), object)  # It is no nest, so it is batched as one value.
+        final[()] = self.read_exported(outputs)
+        return {name: outputs[name] for name in ("boxes", "scores", "labels", "count")} | {
+            FINAL: final
+        }
+
+    def read_exported(self, outputs: Outputs) -> Detections:
+        """Returns an export's outputs as `find_detections` would."""
+        return strip_padding(outputs)
+
+    @property
+    def _lowest_score(self) -> float:
+        return float(getattr(self.task, "lowest_score", self.task.score_threshold))
 
     def to_json(self, detections: Detections) -> dict[str, Any]:
         objects = []
@@ -94,14 +140,14 @@ class ObjectServing(ImageServing):
         return {prefix + plurals[name]: x for name, x in label_tensors(labels, self.spec).items()}
 
     def difference(self, expected: Outputs, actual: Outputs) -> float | None:
-        reference, count = self.task.found(expected), int(actual["count"])
+        reference, count = self.find_detections(expected), int(actual["count"])
         export = {name: rows[:count] for name, rows in actual.items() if np.ndim(rows)}
         if not (count or len(reference["labels"])):
             return None
         if to_json_value(export["classes"]) != [self.spec.classes[i] for i in export["labels"]]:
             return np.inf
         distances = self.pairwise_distances(reference, export)
-        threshold = float(getattr(self.task, "lowest_score", self.task.score_threshold))
+        threshold = min(self._thresholds, default=self._lowest_score)
         cutoff = max([threshold, *reference["scores"][self.task.max_detections - 1 :]])
         nearest = [
             distance
@@ -153,7 +199,19 @@ class DetectionServing(ObjectServing, task=Detection):
         )
 
     def exported(self, outputs: Tensors) -> Tensors:
-        return super().exported(self.task.finish_nms("in_graph", outputs) or outputs)
+        finished = self.task.finish_nms("in_graph", outputs) or outputs
+        return super().exported(self.keep_confident(finished))
+
+    def outputs(self, predictions: Any) -> Tensors:
+        """The thresholds come later, since soft NMS and the merging of tiles are still to come."""
+        return ImageServing.outputs(self, predictions)
+
+    def find_detections(self, outputs: Outputs) -> Detections:
+        found = super().find_detections(outputs)
+        if not self._thresholds.size:
+            return found
+        is_kept = found["scores"] >= self._thresholds[found["labels"]]
+        return {name: rows[is_kept] for name, rows in found.items()}
 
     def _refuse_tiles(self) -> None:
         if size := self.task.tile_size:

@@ -13,7 +13,7 @@ from muster import DataError, DataSpec, Example, Examples
 from muster.data.io import images
 from muster.data.structures.boxes import GroundTruth
 from muster.data.structures.masks import Rle, area, as_array, as_rle, thing_classes
-from muster.per_example import Statistic
+from muster.per_example import Predictions, Statistic
 from muster.tasks.common.label_maps import bilinear_weights
 from muster.tasks.detection.metrics import BoxAP, CocoEvaluator, Detections
 from muster.tasks.detection.preprocessing import ResizeAndPad
@@ -85,3 +85,6 @@ class MaskAP(BoxAP):
 
     def per_example_statistics(self) -> list[Statistic]:
         return self._masks.to_statistics("mask_") + super().per_example_statistics()
+
+    def per_example_predictions(self) -> list[Predictions]:
+        return self._masks.to_predictions() + super().per_example_predictions()

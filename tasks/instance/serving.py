@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from muster import TOLERANCE, Tensors, tf
+from muster import TOLERANCE, Outputs, Signature, Tensors, tf
 from muster.data.structures.masks import Rle, decode_rle
+from muster.data.structures.masks import encode_rle as encode_on_host
 from muster.tasks.detection.metrics import Detections
 from muster.tasks.detection.serving import ObjectServing
 from muster.tasks.instance.task import Instance
@@ -29,6 +31,25 @@ class InstanceServing(ObjectServing, task=Instance):
             results["masks"] = encode_rles(partial(paste_mask, outputs), count, slots)[None]
         return results
 
+    def onnx_signature(self) -> Signature | None:
+        signature = super().onnx_signature()
+        return signature and dataclasses.replace(signature, exported=self.export_dense)
+
+    def export_dense(self, outputs: Tensors) -> Tensors:
+        """ONNX cannot write RLE, so it gets a boolean mask for each detection, without padding."""
+        results = {**ObjectServing.exported(self, outputs), "size": outputs["size"]}
+        if self.task.masks:
+            results["masks"] = paste_mask(outputs, tf.range(outputs["count"][0]))[None]
+        return results
+
+    def read_exported(self, outputs: Outputs) -> Detections:
+        detections = dict(super().read_exported(outputs))
+        if self.task.masks:
+            masks = outputs["masks"][: outputs["count"]]
+            size = outputs["size"].tolist()
+            detections["masks"] = [encode_on_host(read_mask(x, size)) for x in masks]
+        return detections
+
     def pairwise_distances(self, reference: Detections, export: Detections) -> np.ndarray:
         distances = super().pairwise_distances(reference, export)
         if self.task.masks:
@@ -37,22 +58,31 @@ class InstanceServing(ObjectServing, task=Instance):
         return distances
 
 
-def masks_agree(rle: Rle, counts: bytes) -> bool:
+def read_mask(exported: Any, size: Sequence[int]) -> np.ndarray:
+    """Takes an export's mask: the `counts` of an RLE, or an array."""
+    is_dense = isinstance(exported, np.ndarray)
+    return exported if is_dense else decode_rle({"size": size, "counts": exported})
+
+
+def masks_agree(rle: Rle, exported: Any) -> bool:
     """Compares a mask with an exported one, allowing for pixels with a probability near 0.5."""
-    reference, export = decode_rle(rle), decode_rle({"size": rle["size"], "counts": counts})
+    reference, export = decode_rle(rle), read_mask(exported, rle["size"])
     return bool(np.count_nonzero(reference != export) <= 2 + np.count_nonzero(reference) / 100)
 
 
 def paste_mask(outputs: Tensors, index: tf.Tensor) -> tf.Tensor:
-    """Works as `masks.paste_mask` for one detection, in the outputs for a batch of one image."""
-    probabilities, size = outputs["masks"][0, index], outputs["size"][0]
-    weights, box = [], tf.cast(outputs["boxes"][0, index], tf.float64)
-    for axis, cells in enumerate(probabilities.shape):
-        low, high, pixels = box[axis], box[axis + 2], tf.cast(tf.range(size[axis]), tf.float64)
+    """Works as `masks.paste_mask` for one detection or several, in a batch of one image."""
+    probabilities, size = tf.gather(outputs["masks"][0], index), outputs["size"][0]
+    weights, box = [], tf.cast(tf.gather(outputs["boxes"][0], index), tf.float64)
+    for axis, cells in enumerate(probabilities.shape[-2:]):
+        low, high = box[..., axis : axis + 1], box[..., axis + 2 : axis + 3]
+        pixels = tf.cast(tf.range(size[axis]), tf.float64)
         points = (pixels + 0.5 - low) / tf.maximum(high - low, 1e-6) * cells - 0.5
-        bilinear = tf.nn.relu(1 - tf.abs(points[:, None] - tf.range(cells, dtype=tf.float64)))
-        inside = (pixels >= tf.floor(low)) & (pixels < high)
-        weights.append(tf.cast(tf.where(inside[:, None], bilinear, 0), tf.float32))
+        bilinear = tf.nn.relu(
+            1 - tf.abs(tf.expand_dims(points, -1) - np.arange(cells, dtype=float))
+        )
+        inside = tf.cast((pixels + 1 > low) & (pixels < high), tf.float64)
+        weights.append(tf.cast(tf.expand_dims(inside, -1) * bilinear, tf.float32))
     return tf.matmul(weights[0] @ probabilities, weights[1], transpose_b=True) > 0.5
 
 

@@ -1,6 +1,4 @@
-"""Draws a few poses of a sequence, with its true and its predicted class."""
-
-from collections.abc import Sequence
+"""Draws a few poses of a sequence."""
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -9,13 +7,11 @@ from muster import Example
 from muster.data.structures.keypoints import Layout
 from muster.tasks.keypoint_action.preprocess import visible_joints
 
-_POSES, _CELL, _MARGIN, _CAPTION = 6, 140, 12, 26
-_RIGHT, _WRONG, _BONE, _JOINT = (0, 120, 60), (200, 30, 30), (20, 70, 160), (230, 120, 0)
+_POSES, _CELL, _MARGIN = 6, 140, 12
+_BONE, _JOINT = (20, 70, 160), (230, 120, 0)
 
 
-def draw_sequence(
-    example: Example, layout: Layout, probabilities: np.ndarray, classes: Sequence[str]
-) -> np.ndarray:
+def draw_sequence(example: Example, layout: Layout) -> np.ndarray:
     """Draws evenly spaced frames side by side at one scale, without the invisible joints."""
     visible = visible_joints(example)
     frames = np.unique(np.linspace(0, len(visible) - 1, _POSES).round().astype(int))
@@ -26,20 +22,13 @@ def draw_sequence(
         scale = (_CELL - 2 * _MARGIN) / ((high - low).max() or 1.0)
         points = (points - (low + high) / 2) * scale + _CELL / 2
 
-    sheet = Image.new("RGB", (_POSES * _CELL, _CAPTION + _CELL), "white")
+    sheet = Image.new("RGB", (_POSES * _CELL, _CELL), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
-    predicted = int(probabilities.argmax())
-    caption, colour = f"predicted: {classes[predicted]} ({probabilities[predicted]:.0%})", _BONE
-    if "label" in example:
-        truth = int(example["label"])
-        caption = f"truth: {classes[truth]}    {caption}"
-        colour = _RIGHT if truth == predicted else _WRONG
-    pen.text((6, 5), caption, colour, font)
     for column, frame in enumerate(frames):
         left = column * _CELL
-        pen.rectangle((left, _CAPTION, left + _CELL, _CAPTION + _CELL), outline="lightgrey")
-        pen.text((left + 4, _CAPTION + 2), str(frame), "grey", font)
-        pose = points[column] + (left, _CAPTION)
+        pen.rectangle((left, 0, left + _CELL, _CELL), outline="lightgrey")
+        pen.text((left + 4, 2), str(frame), "grey", font)
+        pose = points[column] + (left, 0)
         for a, b in layout.bones:
             if visible[column, a] and visible[column, b]:
                 pen.line([*pose[a], *pose[b]], _BONE, 2)

@@ -12,6 +12,7 @@ from muster.data.formats.keypoints.dataset import source_shape
 from muster.data.formats.keypoints.readers import Record
 from muster.data.formats.keypoints.validation import SequenceSettings
 from muster.data.structures import keypoints
+from muster.tasks.common.labels.pictures import add_prediction
 from muster.tasks.common.labels.serving import LabelServing
 from muster.tasks.common.transforms import lists
 from muster.tasks.keypoint_action import pictures
@@ -56,9 +57,8 @@ class KeypointServing(LabelServing, task=KeypointAction):
         return bool(self._joints)
 
     def picture(self, example: Example, outputs: Outputs) -> np.ndarray:
-        layout = keypoints.layout(self._joints)
-        probabilities = outputs["probabilities"]
-        return pictures.draw_sequence(example, layout, probabilities, self.spec.classes)
+        picture = pictures.draw_sequence(example, keypoints.layout(self._joints))
+        return add_prediction(picture, outputs["probabilities"], self.spec)
 
     def signatures(self) -> Mapping[str, Signature]:
         lists.refuse_in_export(self.task.eval_transforms, "it transforms no poses")

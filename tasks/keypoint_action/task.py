@@ -32,6 +32,7 @@ from muster.data.formats.keypoints.dataset import source_shape
 from muster.data.structures.keypoints import Layout, layout
 from muster.tasks.common.base import StandardTask
 from muster.tasks.common.labels import losses, metrics
+from muster.tasks.common.labels.pictures import write_caption
 from muster.tasks.common.transforms import spatial
 from muster.tasks.keypoint_action import pictures, preprocess
 from muster.tasks.keypoint_action.transforms import joint_dropout, time_jitter, warp_poses
@@ -166,9 +167,15 @@ class KeypointAction(StandardTask):
         return losses.label_vectors(batch["label"], outputs.shape[-1]), tf.nn.softmax(outputs)
 
     def picture(self, example: Example, prediction: Any, spec: DataSpec) -> np.ndarray | None:
-        if not (joints := joint_names(spec)):
-            return None
-        return pictures.draw_sequence(example, layout(joints), prediction, spec.classes)
+        return self.depict(example, spec)
+
+    def write_caption(self, example: Example, prediction: Any, spec: DataSpec) -> str | None:
+        is_drawn = joint_names(spec) and type(self).picture is KeypointAction.picture
+        return write_caption(example, prediction, spec) if is_drawn else None
+
+    def depict(self, example: Example, spec: DataSpec) -> np.ndarray | None:
+        joints = joint_names(spec)
+        return pictures.draw_sequence(example, layout(joints)) if joints else None
 
 
 def joint_names(spec: DataSpec) -> tuple[str, ...]:

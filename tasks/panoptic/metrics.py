@@ -83,6 +83,8 @@ class PanopticMetrics(MaskAP):
         super().add_image(index, example, detections)
         truth = ground_truth_map(example, self._num_things)
         self._quality.add_image(truth, detections["panoptic"])
+        if "semantic" not in detections:  # as in an export
+            return
         labels = truth.semantic(self._num_things)
         confusion = count_pairs(labels, detections["semantic"], (self._semantic_classes,) * 2)
         labelled = np.delete(confusion, VOID, axis=0)
@@ -91,7 +93,7 @@ class PanopticMetrics(MaskAP):
         self._overlaps.append((both, labelled.sum(axis=1) + without_void.sum(axis=0) - both))
 
     def result(self) -> dict[str, float | None]:
-        intersection, union = np.sum(self._overlaps, axis=0)
+        intersection, union = np.sum(self._overlaps or [np.zeros((2, 1))], axis=0)
         mean_iou = mean_or_none(intersection[union > 0] / union[union > 0])
         return self._quality.result() | {"mean_iou": mean_iou} | super().result()
 

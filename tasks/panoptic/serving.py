@@ -9,7 +9,14 @@ import numpy as np
 from muster import Outputs, Tensors, tf, to_json_value
 from muster.data.structures.masks import SEMANTIC_OFFSET, stuff_classes, thing_classes
 from muster.tasks.detection.metrics import Detections
-from muster.tasks.instance.serving import InstanceServing, encode_rles, masks_agree, paste_mask
+from muster.tasks.instance.serving import (
+    InstanceServing,
+    encode_rles,
+    masks_agree,
+    paste_mask,
+    read_mask,
+)
+from muster.tasks.panoptic.segments import PanopticMap
 from muster.tasks.panoptic.task import AUTO_STUFF_AREA, Panoptic
 
 _MERGE_SETTINGS = ("task.merge_score", "task.merge_overlap", "task.stuff_area")
@@ -28,14 +35,36 @@ class PanopticServing(InstanceServing, task=Panoptic):
         return super().to_json(detections) | {"segments": segments}
 
     def exported(self, outputs: Tensors) -> Tensors:
+        ids, kept, segments = self._list_segments(outputs)
+        slots = segments["segment_labels"].shape[1]
+        masks = encode_rles(lambda index: ids == kept[index], tf.size(kept), slots)
+        return {**super().exported(outputs), **segments, "segment_masks": masks[None]}
+
+    def export_dense(self, outputs: Tensors) -> Tensors:
+        ids, kept, segments = self._list_segments(outputs)
+        masks = ids[None] == kept[:, None, None]
+        return {**super().export_dense(outputs), **segments, "segment_masks": masks[None]}
+
+    def read_exported(self, outputs: Outputs) -> Detections:
+        """An export has no map of the semantic head's own."""
+        size, labels = (
+            outputs["size"].tolist(),
+            outputs["segment_labels"][: outputs["segment_count"]],
+        )
+        ids = np.zeros(size, np.int32)
+        for number, mask in enumerate(outputs["segment_masks"][: len(labels)], 1):
+            ids[read_mask(mask, size)] = number
+        merged = PanopticMap(ids, labels, np.zeros(len(labels), bool))
+        return {**super().read_exported(outputs), "panoptic": merged}
+
+    def _list_segments(self, outputs: Tensors) -> tuple[tf.Tensor, tf.Tensor, Tensors]:
+        """Returns each pixel's slot, the slots that are segments, and their classes and count."""
         ids, labels = self._merge(outputs)
         kept = tf.cast(tf.where(labels >= 0)[:, 0], tf.int32)
         count, slots = tf.size(kept), labels.shape[0]
-        masks = encode_rles(lambda index: ids == kept[index], count, slots)
         labels = tf.pad(tf.gather(labels, kept), [[0, slots - count]], constant_values=-1)
         segments = self.class_outputs(tf.ensure_shape(labels, [slots]), "segment_")
-        segments |= {"segment_masks": masks, "segment_count": count}
-        return {**super().exported(outputs), **{name: x[None] for name, x in segments.items()}}
+        return ids, kept, {k: x[None] for k, x in (segments | {"segment_count": count}).items()}
 
     def difference(self, expected: Outputs, actual: Outputs) -> float | None:
         reference, count = (

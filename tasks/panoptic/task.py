@@ -158,4 +158,8 @@ class Panoptic(Instance):
 
     def picture(self, example: Example, prediction: Any, spec: DataSpec) -> np.ndarray:
         merged = self.found(prediction)["panoptic"].to_detections()
-        return visualization.side_by_side(example, merged, spec, get_rles(example), "predicted")
+        return visualization.side_by_side(example, merged, spec, get_rles(example))
+
+    def write_caption(self, example: Example, prediction: Any, spec: DataSpec) -> str | None:
+        is_drawn = type(self).picture is Panoptic.picture
+        return "truth on the left, and the predicted segments" if is_drawn else None

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from muster import DataError, DataSpec, Examples, HostMetric
-from muster.per_example import Ratio, Statistic
+from muster.per_example import Predictions, Ratio, Statistic
 from muster.tasks.common import label_maps
+from muster.tasks.common.pixel_errors import PixelErrors
 
 
 @dataclass
@@ -21,18 +22,20 @@ class MeanIoU(HostMetric):
     def reset(self, spec: DataSpec, examples: Examples) -> None:
         self._spec, self._examples = spec, examples
         self._areas: list[np.ndarray] = []  # [image][(both, true, predicted), class]
+        self._errors = PixelErrors(len(examples))
 
     def update(self, labels: np.ndarray, predictions: Mapping[str, np.ndarray]) -> None:
         count = len(self._spec.classes)
         for row, index in enumerate(labels.tolist()):  # The labels are the examples' indices.
             truth = label_maps.read(self._examples[index], self._spec)
-            predicted = self.to_mask({name: rows[row] for name, rows in predictions.items()})
+            predicted = self.to_mask(own := {name: rows[row] for name, rows in predictions.items()})
             if truth.shape != predicted.shape:
                 raise DataError(
                     f"Example {index} has an image of {predicted.shape}, but a mask of "
                     f"{truth.shape}."
                 )
             matrix = label_maps.count_pairs(truth + 1, predicted, (count + 1, count))[1:]
+            self._errors.add(matrix, truth, predicted, own.get("logits"))
             self._areas.append(
                 np.array([matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0)])
             )
@@ -53,3 +56,6 @@ class MeanIoU(HostMetric):
                 {"pixel_accuracy": [0]}, *(x.sum(axis=1)[:, None] for x in (both, true))
             ),
         ]
+
+    def per_example_predictions(self) -> list[Predictions]:
+        return [self._errors.to_predictions()]

@@ -34,7 +34,7 @@ class SemanticServing(ImageServing, task=Semantic):
         return {"width": mask.shape[1], "height": mask.shape[0], "segments": segments}
 
     def picture(self, example: Example, outputs: Outputs) -> np.ndarray:
-        return label_maps.draw(example["image"], [self.task.to_mask(outputs)], self.spec)
+        return label_maps.draw(example, [self.task.to_mask(outputs)], self.spec)
 
     def encode_mask(self, example: Example, outputs: Outputs) -> bytes:
         return label_maps.to_png(self.task.to_mask(outputs), self.spec)
@@ -56,6 +56,9 @@ class SemanticServing(ImageServing, task=Semantic):
     def exported(self, outputs: Tensors) -> Tensors:
         logits = tf.image.resize(outputs["logits"], tf.cast(outputs["size"][0], tf.int32))
         return {"mask": tf.argmax(logits, axis=-1, output_type=tf.int32)}
+
+    def restore_predictions(self, outputs: Outputs) -> Any:
+        return {"mask": outputs["mask"]}
 
     def difference(self, expected: Outputs, actual: Outputs) -> float | None:
         """Returns the fraction of the pixels that differ."""

@@ -171,7 +171,7 @@ class Semantic(StandardTask):
 
     def picture(self, example: Example, prediction: Any, spec: DataSpec) -> np.ndarray:
         return label_maps.draw(
-            example["image"], [label_maps.read(example, spec), self.to_mask(prediction)], spec
+            example, [label_maps.read(example, spec), self.to_mask(prediction)], spec
         )
 
     def write_caption(self, example: Example, prediction: Any, spec: DataSpec) -> str:

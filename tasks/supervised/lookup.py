@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from muster import ConfigError, DataSpec, Examples, Facts, HostMetric, keras, register, suggest, tf
-from muster.per_example import Statistic
+from muster.per_example import Predictions, Statistic
 from muster.tasks.common import losses as losses  # It registers the built-in ones.
 from muster.tasks.common import metrics
 from muster.tasks.common.keras_internals import unreduced_loss
@@ -80,6 +80,9 @@ class Unweighted(HostMetric):
 
     def per_example_statistics(self) -> Sequence[Statistic]:
         return self.metric.per_example_statistics()
+
+    def per_example_predictions(self) -> Sequence[Predictions]:
+        return self.metric.per_example_predictions()
 
 
 @dataclass

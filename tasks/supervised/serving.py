@@ -68,6 +68,11 @@ class SupervisedServing(LabelServing, task=Supervised):
             return Serving.describe(self, example, outputs)
         return super().describe(example, outputs) | {"output": to_json_value(outputs["output"])}
 
+    def restore_predictions(self, outputs: Outputs) -> Any:
+        if "output" not in outputs:
+            raise ConfigError("Only an export with one output can be scored.")
+        return outputs["output"]
+
     def difference(self, expected: Outputs, actual: Outputs) -> float | None:
         base = LabelServing if self._has_class(expected) else Serving
         return base.difference(self, expected, actual)

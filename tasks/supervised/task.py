@@ -30,11 +30,11 @@ from muster.data.pairs import unflatten_field
 from muster.tasks.common import keras_internals
 from muster.tasks.common.keras_internals import CompiledLosses
 from muster.tasks.common.labels.losses import are_probabilities, split_auxiliary
-from muster.tasks.common.labels.metrics import Goals
-from muster.tasks.supervised.lookup import find_loss, find_metric
+from muster.tasks.common.labels.metrics import Goals, KeptScores
+from muster.tasks.supervised.lookup import WithProbabilities, find_loss, find_metric
 from muster.tasks.tables import encoding
 from muster.tasks.tables.encoding import TableEncoding
-from muster.tasks.tables.metrics import RegressionErrors
+from muster.tasks.tables.metrics import KeptValues, RegressionErrors
 from muster.tasks.tables.sources import SUFFIXES
 
 LossName = Annotated[str, register.choice("loss", unregistered=True)]
@@ -42,6 +42,7 @@ MetricName = Annotated[str, register.choice("metric", unregistered=True)]
 
 _REGRESSION = re.compile(r"l1|r2(score)?|r?ms(l?e)|map?e|huber|logcosh|poisson|(root)?mean.*error")
 _CLASSIFICATION = re.compile("(sparsecategorical)?crossentropy|focal")
+_MAX_KEPT_OUTPUTS = 32
 
 log = logging.getLogger("muster")
 
@@ -67,6 +68,8 @@ class _ModelInfo:
     output_names: Any
     gives_probabilities: bool
     table: TableEncoding | None
+    width: int
+    kept: Literal["scores", "values"] | None
 
 
 @register.task(
@@ -172,6 +175,8 @@ class Supervised(Task):
             output_names=names,
             gives_probabilities=bool(spec.classes) and is_vector and are_probabilities(main),
             table=encoding.find(spec) if encoding.is_table(spec) else None,
+            width=main.shape[1] if is_vector else 0,
+            kept=_choose_kept(main, _unpack(sample)[1], spec) if is_vector else None,
         )
         return self.knowing(info)
 
@@ -215,6 +220,9 @@ class Supervised(Task):
         metrics = {name: metric for name, metric in found.items() if metric is not None}
         if self.known.table and self.known.table.target_mean and not training:
             metrics["errors"] = RegressionErrors(list(metrics))
+        elif self.known.kept and not training and type(self).postprocess is Supervised.postprocess:
+            scores = WithProbabilities(KeptScores(), self.known.gives_probabilities)
+            metrics["kept"] = scores if self.known.kept == "scores" else KeptValues()
         plain, weighted = keras_internals.compiled_metrics(self.known.model)
         if plain or weighted:
             return {"compiled": KerasMetrics(plain, weighted, self.known.output_names), **metrics}
@@ -226,6 +234,9 @@ class Supervised(Task):
         if self.known.table:
             labels, predictions = map(self.known.table.to_target_units, (labels, predictions))
         return {"labels": labels} | ({} if weights is None else {"weights": weights}), predictions
+
+    def depict(self, example: Example, spec: DataSpec) -> str | None:
+        return encoding.describe_row(example, spec) if encoding.is_table(spec) else None
 
     def _head_losses(self, labels: Any, outputs: Any, weights: Any) -> dict[str, tf.Tensor]:
         compiled = self.known.compiled
@@ -261,6 +272,18 @@ def _apply_compiled(
             values *= tf.math.divide_no_nan(mask, kept)
         losses[name if len(flat) > 1 else "compiled"] = _per_example(values, weight, tf.reduce_mean)
     return losses
+
+
+def _choose_kept(
+    outputs: tf.Tensor, labels: Any, spec: DataSpec
+) -> Literal["scores", "values"] | None:
+    """Returns what a vector of outputs is to `muster analyze`, if it fits the labels."""
+    width, classes = outputs.shape[1], len(spec.classes)
+    size = None if tf.nest.is_nested(labels) else labels.shape[1:].num_elements()
+    if classes:
+        fits = (width == classes and size in (1, classes)) or (width, size, classes) == (1, 1, 2)
+        return "scores" if fits and classes > 1 else None
+    return "values" if size == width and width <= _MAX_KEPT_OUTPUTS else None
 
 
 def _default_loss(outputs: Any, spec: DataSpec) -> str:

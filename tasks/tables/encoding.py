@@ -36,6 +36,12 @@ def find(spec: DataSpec) -> TableEncoding:
     return held[1]
 
 
+def describe_row(example: Example, spec: DataSpec) -> str:
+    titles = [*spec.facts[FACT]["numbers"], *spec.facts[FACT]["categories"]]
+    cells = ["" if np.isnan(x) else f"{x:.12g}" for x in example[NUMBERS]] + [*example[CATEGORIES]]
+    return ", ".join(f"{title}: {cell}" for title, cell in zip(titles, cells, strict=True))
+
+
 def survey(spec: DataSpec, splits: Mapping[str, Examples]) -> DataSpec:
     """Keeps the encoding of earlier weights, unless that was for other columns."""
     known, columns = spec.facts.get(LEARNED), spec.facts[FACT]

@@ -8,12 +8,33 @@ from dataclasses import dataclass
 import numpy as np
 
 from muster import DataSpec, Examples, HostMetric
-from muster.per_example import Ratio, RSquared, Statistic
+from muster.per_example import PredictedValues, Predictions, Ratio, RSquared, Statistic
 from muster.tasks.tables import encoding
+from muster.tasks.tables.sources import FACT
+
+
+class KeptValues(HostMetric):
+    """Keeps a regression's outputs for `muster analyze`, and measures nothing."""
+
+    def reset(self, spec: DataSpec, examples: Examples) -> None:
+        self._names = spec.facts.get(FACT, {}).get("targets", ())
+        self._batches: list[np.ndarray] = []
+
+    def update(self, labels: Mapping[str, np.ndarray], predictions: np.ndarray) -> None:
+        truth = labels["labels"].reshape(predictions.shape)
+        self._batches.append(np.array([truth, predictions], float))
+
+    def result(self) -> dict[str, float | None]:
+        return {}
+
+    def per_example_predictions(self) -> list[Predictions]:
+        labels, predictions = np.concatenate(self._batches, axis=1)
+        pair = {"labels": labels, "predictions": predictions}
+        return [PredictedValues(examples=len(labels), names=self._names, **pair)]
 
 
 @dataclass
-class RegressionErrors(HostMetric):
+class RegressionErrors(KeptValues):
     """MAE, RMSE and R², and as `baseline/…` those of always predicting the training mean.
 
     With several targets, each is the mean over them. `taken` are names that other metrics have.
@@ -22,11 +43,8 @@ class RegressionErrors(HostMetric):
     taken: Collection[str]
 
     def reset(self, spec: DataSpec, examples: Examples) -> None:
+        super().reset(spec, examples)
         self._mean = np.array(encoding.find(spec).target_mean)
-        self._batches: list[np.ndarray] = []
-
-    def update(self, labels: Mapping[str, np.ndarray], predictions: np.ndarray) -> None:
-        self._batches.append(np.array([labels["labels"], predictions], float))
 
     def result(self) -> dict[str, float | None]:
         labels, predictions = np.concatenate(self._batches, axis=1)

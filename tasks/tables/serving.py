@@ -46,6 +46,13 @@ class TableServing(LabelServing):
         targets, values = self.spec.facts[FACT]["targets"], to_json_value(outputs["output"])
         return {"output": dict(zip(targets, values, strict=True)) if targets[1:] else values[0]}
 
+    def restore_predictions(self, outputs: Outputs) -> Any:
+        if "probabilities" not in outputs:
+            return outputs["output"]
+        known = self.task.known
+        scores = outputs["probabilities"][-known.width :]
+        return scores if known.gives_probabilities else np.log(np.maximum(scores, 1e-37))
+
     def difference(self, expected: Outputs, actual: Outputs) -> float | None:
         base = LabelServing if "probabilities" in expected else Serving
         return base.difference(self, expected, actual)

@@ -51,6 +51,9 @@ class TextServing(LabelServing, task=Text):
         inputs = dict.fromkeys(self._fields, tf.TensorSpec([], tf.string))
         return {"serving_default": Signature(inputs, prepare)}
 
+    def onnx_signature(self) -> None:
+        """ONNX lacks the tokenizer's string ops."""
+
     def trials(self, examples: Sequence[Example], scratch: Path) -> Sequence[Example]:
         return [*examples, *(dict.fromkeys(self._fields, text) for text in _HARD_TEXTS)]
 

@@ -169,9 +169,10 @@ class Text(Task):
         return batch["label"], (tf.sigmoid if self._is_multi_label else tf.nn.softmax)(outputs)
 
     def write_caption(self, example: Example, prediction: Any, spec: DataSpec) -> str:
-        truth = label_vector(example["label"], len(spec.classes))
-        texts = [example[name] for name in ("text", "text_pair") if name in example]
-        return "\n".join([*texts, *pictures.caption_lines(truth, prediction, spec.classes)])
+        return f"{self.depict(example, spec)}\n{pictures.write_caption(example, prediction, spec)}"
+
+    def depict(self, example: Example, spec: DataSpec) -> str:
+        return "\n".join(example[name] for name in ("text", "text_pair") if name in example)
 
     @property
     def _is_multi_label(self) -> bool:

@@ -13,10 +13,11 @@ from muster.data.formats.classification import videos
 from muster.data.io import images
 from muster.data.io.video import FileReader, FolderReader
 from muster.tasks.common.image_graph.resize import image_size, resize
+from muster.tasks.common.labels import pictures
 from muster.tasks.common.labels.serving import LabelServing
 from muster.tasks.common.transforms import lists
 from muster.tasks.video import clips
-from muster.tasks.video.task import Video, draw_video
+from muster.tasks.video.task import Video
 
 _CACHE_BYTES = 64 * 2**20  # A longer video is decoded a second time, for its clips alone.
 
@@ -46,7 +47,8 @@ class VideoServing(LabelServing, task=Video):
         return {"video": videos.StoredVideo(reader, side, videos.MemoryBudget(_CACHE_BYTES))}
 
     def picture(self, example: Example, outputs: Outputs) -> np.ndarray:
-        return draw_video(example["video"], None, outputs["probabilities"], self.spec)
+        picture = self.task.depict(example, self.spec)
+        return pictures.add_prediction(picture, outputs["probabilities"], self.spec)
 
     def signatures(self) -> Mapping[str, Signature]:
         lists.refuse_in_export(self.task.eval_transforms, "it transforms no videos")

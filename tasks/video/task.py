@@ -162,8 +162,16 @@ class Video(ChoosingTask):
         return batch["label"], tf.sigmoid(outputs) if self._multi_label else tf.nn.softmax(outputs)
 
     def picture(self, example: Example, prediction: Any, spec: DataSpec) -> np.ndarray:
-        truth = label_vector(example["label"], len(spec.classes))
-        return draw_video(example["video"], truth, prediction, spec)
+        return self.depict(example, spec)
+
+    def write_caption(self, example: Example, prediction: Any, spec: DataSpec) -> str | None:
+        is_drawn = type(self).picture is Video.picture
+        return pictures.write_caption(example, prediction, spec) if is_drawn else None
+
+    def depict(self, example: Example, spec: DataSpec) -> np.ndarray:
+        """Draws a few evenly spaced frames."""
+        (indices,) = clips.even_frames(len(example["video"]), _DRAWN_FRAMES, "auto", clips=1)
+        return pictures.draw_frames(clips.read_frames(example["video"], indices))
 
     def eval_shape(self, shape: clips.Size) -> clips.Size:
         """Returns the size of the evaluation crops, given that of the training crops."""
@@ -196,10 +204,3 @@ class Video(ChoosingTask):
             return tf.reduce_logsumexp(tf.nn.log_softmax(logits), axis=1)
         positive = tf.reduce_logsumexp(tf.math.log_sigmoid(logits), axis=1)
         return positive - tf.reduce_logsumexp(tf.math.log_sigmoid(-logits), axis=1)
-
-
-def draw_video(video: Frames, truth: Any, probabilities: np.ndarray, spec: DataSpec) -> np.ndarray:
-    """Draws a few evenly spaced frames with the true and the predicted classes."""
-    (indices,) = clips.even_frames(len(video), _DRAWN_FRAMES, "auto", clips=1)
-    frames = clips.read_frames(video, indices)
-    return pictures.draw_prediction(frames, truth, probabilities, spec.classes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from muster.contracts import ConfigError
 from muster.inference import export, export_folder, loading
 from muster.inference.predictor import Predictor
 from muster.registry.component import Component
+from muster.runs import storage
 
 log = logging.getLogger("muster")
 
@@ -23,8 +25,16 @@ def command(argv: list[str]) -> int:
         "export", "Writes a run's model, and checks it against the checkpoint."
     )
     parser.add_overrides()
-    format_help = "savedmodel (the default), litert, or your own, with format.KEY=VALUE settings"
+    format_help = (
+        "savedmodel (the default), onnx, litert, or your own, with format.KEY=VALUE settings"
+    )
     parser.add_argument("--format", metavar="NAME", default="savedmodel", help=format_help)
+    parser.add_argument("--quantize", choices=["int8", "float16"], help="for onnx and litert")
+    loss_help = f"the most validation score that --quantize may cost, by default {export.MAX_LOSS}"
+    parser.add_argument("--max-loss", type=float, metavar="X", help=loss_help)
+    serving_help = "write the next numbered folder for TensorFlow Serving, with warm-up requests"
+    parser.add_argument("--tf-serving", action="store_true", help=serving_help)
+    parser.add_argument("--json", action="store_true", help="print only export.json")
     parser.add_argument("--output", metavar="DIR", help="by default, RUN/export/FORMAT")
     check_help = "check on this, not on validation examples; may be repeated"
     parser.add_repeatable("--check", "FILE_OR_FOLDER", check_help)
@@ -32,38 +42,87 @@ def command(argv: list[str]) -> int:
     args = parser.read(argv)
     if invalid := [word for word in args.overrides if "=" not in word]:
         raise ConfigError(f"{invalid[0]}: expected KEY=VALUE. To name the folder, use --output.")
-    # A GPU would round convolutions to fewer bits, and so blur the check.
-    fixed = ["precision=float32", "strategy.device=cpu", "trainer.eager=false"]
     run = inference_arguments.open_run(args.run, args.plugin)
-    own = [parse_override(line) for line in args.overrides if line.startswith("format.")]
-    settings = {x.key_or_group.removeprefix("format."): x.value() for x in own}
-    kind = Component.from_dict("export_format", {**settings, "name": args.format}, "format.")
-    overrides = [line for line in args.overrides if not line.startswith("format.")]
+    kind = _choose_format(args)
+    max_loss = export.MAX_LOSS if args.max_loss is None else args.max_loss
     inference = loading.configure(
-        run, overrides, args.checkpoint, args.task, runtime_keys=("reuse",), fixed=fixed
+        run,
+        [line for line in args.overrides if not line.startswith("format.")],
+        args.checkpoint,
+        args.task,
+        runtime_keys=("reuse",),
+        fixed=export.EXACT_RUNTIME,
+        threshold=args.threshold,
     )
-    name = "-".join(filter(None, [args.task, args.format]))
+    kind_name = "tf_serving" if args.tf_serving else args.format
+    name = "-".join(filter(None, [args.task, kind_name, kind.settings.get("quantize")]))
     if "://" in (output := args.output or str(run.path / "export" / name)):
         raise ConfigError(f"{output} is not a local folder. Name one with --output.")
-    folder = Path(output).expanduser()
+    folder = latest = Path(output).expanduser()
+    if args.tf_serving:
+        version = max(export_folder.list_versions(folder, force=args.force), default=0)
+        latest, folder = folder / str(version), folder / str(version + 1)
     export_folder.check(folder, args.format, force=args.force)
-    key = export.compute_key(inference, kind, args.check)
-    if inference.config.reuse and export_folder.is_up_to_date(folder, key):
-        console.say(f"Reusing {folder}, which has the same weights, settings and code.")
+    key = export.compute_key(inference, kind, args.check, max_loss)
+    if inference.config.reuse and export_folder.is_up_to_date(latest, key):
+        if args.json:
+            _print_json(storage.read_json(latest / export_folder.MARKER), latest)
+        else:
+            console.say(f"Reusing {latest}, which has the same weights, settings and code.")
         return 0
     if (precision := run.config().get("precision", "float32")) != "float32":
         log.info("The run has precision=%s, and the export computes in float32.", precision)
 
-    record = export.export(Predictor(inference), kind, folder, args.check, key, force=args.force)
+    record = export.export(
+        Predictor(inference), kind, folder, args.check, key, force=args.force, max_loss=max_loss
+    )
+    if args.json:
+        _print_json(record, folder)
+        return 0
     console.say(f"weights of step {record['step']} ({args.checkpoint})")
     for signature, check in record["signatures"].items():
         console.say(f"\n{signature}", "bold")
-        console.table(_describe_check(check, kind.build().batch_size))
+        console.table(_describe_check(check, kind.build().batch_size, bool(record["quantization"])))
+    if compared := record["quantization"]:
+        console.say(f"\non {compared['examples']:,} validation examples", "bold")
+        rows = [
+            [side, f"{x['score']:.4f}", f"{x['bytes'] / 1e6:.2f} MB", f"{x['latency_ms']:.1f} ms"]
+            for side, x in (
+                ("  checkpoint", compared["checkpoint"]),
+                ("  export", compared["export"]),
+            )
+        ]
+        console.table(rows, ["", compared["metric"], "size", "latency"])
     console.say(f"\nsaved in {folder}")
     return 0
 
 
-def _describe_check(check: Mapping[str, Any], batch_size: int | None) -> list[list[str]]:
+def _choose_format(args: argparse.Namespace) -> Component:
+    """`--quantize` and `--tf-serving` are short for the format's own settings."""
+    own = [parse_override(line) for line in args.overrides if line.startswith("format.")]
+    settings = {x.key_or_group.removeprefix("format."): x.value() for x in own}
+    if args.tf_serving and args.format != "savedmodel":
+        raise ConfigError(f"--tf-serving: it serves a SavedModel, and not --format {args.format}.")
+    if args.quantize and args.format == "savedmodel":
+        raise ConfigError(f"--quantize {args.quantize}: add --format onnx or --format litert.")
+    if args.quantize and settings.setdefault("quantize", args.quantize) != args.quantize:
+        raise ConfigError(f"--quantize {args.quantize}: format.quantize says otherwise.")
+    settings = {"warmup": True, **settings} if args.tf_serving else settings
+    kind = Component.from_dict("export_format", {**settings, "name": args.format}, "format.")
+    is_lossy = kind.build().is_lossy
+    if args.max_loss is not None and not (is_lossy and args.max_loss >= 0):
+        reason = "expected a number that is 0 or more" if is_lossy else "this needs --quantize"
+        raise ConfigError(f"--max-loss {args.max_loss:g}: {reason}.")
+    return kind
+
+
+def _print_json(record: Mapping[str, Any], folder: Path) -> None:
+    print(storage.to_json({**record, "saved_in": str(folder)}, indent=1).decode(), end="")
+
+
+def _describe_check(
+    check: Mapping[str, Any], batch_size: int | None, is_lossy: bool
+) -> list[list[str]]:
     def describe(name: str, tensor: Mapping[str, Any]) -> str:
         sides = [batch_size or "batch", *(side or "any" for side in tensor["shape"])]
         return f"{name} {tensor['dtype']}[{', '.join(map(str, sides))}]"
@@ -74,4 +133,5 @@ def _describe_check(check: Mapping[str, Any], batch_size: int | None) -> list[li
     outcome = "with nothing found"
     if check["difference"] is not None:
         outcome = f"within {check['difference']:.1e} of the checkpoint"
+    outcome += " before quantisation" if is_lossy else ""
     return [*rows, ["  checked", f"{check['checked']} examples, {outcome}"]]

@@ -26,7 +26,7 @@ def command(argv: list[str]) -> int:
     selection = select_runs(args)
     if not selection.runs:
         raise ConfigError(selection.empty_message)
-    page = build.render(selection, args.paths)
+    page = build.render(selection, args.paths, path.parent)
     try:
         storage.write_atomic(path, page.encode(errors="backslashreplace"))
     except OSError as error:

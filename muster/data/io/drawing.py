@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import colorsys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from muster.contracts import DataSpec, Example
 from muster.data.structures.masks import SEMANTIC_OFFSET
 
 _MASK_OPACITY = 0.45
+_LINE_HEIGHT, _MAX_CAPTION_WIDTH = 20, 2000
 
 
 def draw_targets(tile: Image.Image, prepared: Example, spec: DataSpec) -> None:
@@ -52,14 +54,35 @@ def draw_outlined_mask(image: Image.Image, mask: np.ndarray, label: int) -> None
 
 def draw_label_map(image: Image.Image, mask: np.ndarray, spec: DataSpec) -> Image.Image:
     """Returns the image tinted by each pixel's class. Ignored pixels are darkened."""
-    own = spec.facts.get("mask_encoding", {}).get("colours")
-    colours = np.array(
-        [*(own or map(_class_colour, range(len(spec.classes)))), (0, 0, 0)], np.uint8
-    )
+    colours = np.array([*list_class_colours(spec), (0, 0, 0)], np.uint8)
     tint = Image.fromarray(colours[np.maximum(mask, -1)])
     return Image.blend(image, tint.resize(image.size, Image.Resampling.NEAREST), 0.6)
+
+
+def list_class_colours(spec: DataSpec) -> list[Any]:
+    """Returns the colours of the data's own masks, if they have any."""
+    own = spec.facts.get("mask_encoding", {}).get("colours")
+    return list(own or map(_class_colour, range(len(spec.classes))))
+
+
+def add_caption(pixels: np.ndarray, caption: str) -> np.ndarray:
+    """Writes lines above a picture, for viewers that show no text beside it."""
+    if not (lines := caption.splitlines()):
+        return pixels
+    font, top = ImageFont.load_default(14), _LINE_HEIGHT * len(lines)
+    width = max(pixels.shape[1], min(int(max(map(font.getlength, lines))) + 4, _MAX_CAPTION_WIDTH))
+    sheet = Image.new("RGB", (width, top + len(pixels)), "white")
+    for row, line in enumerate(lines):
+        ImageDraw.Draw(sheet).text((2, row * _LINE_HEIGHT + 2), line, "black", font)
+    sheet.paste(Image.fromarray(pixels), (0, top))
+    return np.asarray(sheet)
 
 
 def _class_colour(label: int) -> tuple[int, ...]:
     hue = label * 0.618 % 1  # The golden ratio keeps neighbouring classes' colours apart.
     return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(hue, 0.6, 1.0))
+
+
+def choose_scale(example: Example, size: Sequence[int], side: int) -> float:
+    """Returns the scale that gives a picture's longer `side`. A video's frames may stay larger."""
+    return float(min(max(*size, side), example.get("picture_side", side)) / max(size))

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Callable, Generator, Sequence
+import sys
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,6 +35,7 @@ _OPTIONS = {
     "protocol_whitelist": "file",
     "format_whitelist": "mov,avi,matroska,mpeg,mpegvideo,mpegts,flv,asf,ogg,gif,m4v,h264,hevc",
 }
+_USUAL_RATE = 25  # FFmpeg's, for a stream without times
 
 
 @dataclass
@@ -43,6 +46,18 @@ class FileReader:
     header_frames: int = 0  # The header's frame count, once it has been read. 0 means unknown.
 
     def frames(self, max_side: int) -> LazyFrames:
+        max_frames = limits.FRAMES.value
+        with closing(self._decode(max_side)) as decoded:
+            for count, (_, convert) in enumerate(decoded, 1):
+                if (most := max(count, self.header_frames)) > max_frames:  # A header may have none.
+                    limits.FRAMES.check(most, self.path)
+                yield convert
+
+    def stream(self) -> Iterator[tuple[float, np.ndarray]]:
+        """Yields any number of frames at their full size, each with its seconds from the first."""
+        return ((seconds, convert()) for seconds, convert in self._decode(sys.maxsize))
+
+    def _decode(self, max_side: int) -> Generator[tuple[float, Callable[[], np.ndarray]]]:
         import av
 
         # Before version 19, PyAV refuses a video whose title or comment is not UTF-8.
@@ -54,19 +69,17 @@ class FileReader:
                 stream = container.streams.best("video")
                 if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
                     raise UnreadableError("it has no video stream of a known codec")
-                self.header_frames, max_frames = stream.frames, limits.FRAMES.value
-                limits.FRAMES.check(stream.frames, self.path)
-                codec = stream.codec_context
+                self.header_frames, codec = stream.frames, stream.codec_context
                 limits.PIXELS.check(codec.width * codec.height, self.path)
                 # FFmpeg's error concealment is deterministic only on a single thread.
                 codec.thread_count = 1
-                convert = None
-                for count, frame in enumerate(container.decode(stream), 1):
-                    if count > max_frames:  # Not every header has a count.
-                        limits.FRAMES.check(count, self.path)
+                convert, start, rate = None, 0.0, float(stream.guessed_rate or _USUAL_RATE)
+                for number, frame in enumerate(container.decode(stream)):
                     limits.PIXELS.check(frame.width * frame.height, self.path)
-                    convert = convert or _FrameConverter(frame, stream, max_side)
-                    yield partial(convert, frame)
+                    seconds = number / rate if frame.pts is None else frame.time
+                    if convert is None:
+                        convert, start = _FrameConverter(frame, stream, max_side), seconds
+                    yield seconds - start, partial(convert, frame)
         except (av.FFmpegError, OSError) as error:
             raise UnreadableError(error.strerror or str(error)) from None
 

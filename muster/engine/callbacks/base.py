@@ -58,7 +58,10 @@ class LoopCallback(Callback):
     def on_log(self, row: Row, headline_metrics: Sequence[str]) -> None:
         """Takes a finished row of metrics.jsonl, from training or from an evaluation."""
 
-    def on_captions(self, step: int, captions: Mapping[str, str]) -> None: ...
+    def on_captions(
+        self, step: int, captions: Mapping[str, str], pictures: Mapping[str, np.ndarray]
+    ) -> None:
+        """Comes before `after_pictures`, whose pictures have these captions drawn in."""
 
     def after_evaluation_batch(self, done: int, total: int) -> None: ...
 

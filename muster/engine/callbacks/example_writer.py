@@ -30,7 +30,7 @@ class ExampleWriter(LoopCallback):
         folder: RunFolder,
         background: BackgroundWriter,
     ) -> None:
-        self._evaluator, self._progress = evaluator, progress
+        self._experiment, self._evaluator, self._progress = experiment, evaluator, progress
         self._folder, self._background = folder, background
         self._examples = scored_examples.identify(experiment, "validation")
         folds = experiment.tasks.items() if experiment.is_fold else ()
@@ -41,6 +41,10 @@ class ExampleWriter(LoopCallback):
             tasks = scored_examples.add_statistics(self._examples, self._evaluator)
             path = self._folder.path / per_example.FILE
             self._background.submit(partial(per_example.write, path, step, tasks))
+            arguments = self._experiment, "validation", self._evaluator, metrics
+            if predicted := scored_examples.add_predictions(*arguments):
+                path = self._folder.path / per_example.PREDICTIONS_FILE
+                self._background.submit(partial(per_example.write, path, step, predicted))
         if self._sources:
             lines = [
                 source | prediction

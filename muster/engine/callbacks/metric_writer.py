@@ -37,6 +37,7 @@ class MetricWriter(LoopCallback):
         self._folder = folder
         self._mlflow = MlflowWriter() if use_mlflow else None
         self._inputs: np.ndarray | None = None
+        self._plain: dict[str, np.ndarray] = {}
         self.files = FolderWriter(folder)
         self.background = BackgroundWriter(self.files.flush, self.files.flush_every)
         self._stack = ExitStack()
@@ -98,9 +99,13 @@ class MetricWriter(LoopCallback):
         self, run: CallbackRun, step: int, pictures: Mapping[str, np.ndarray]
     ) -> None:
         for name, pixels in pictures.items():
-            self.background.submit(partial(self._write_picture, step, name, pixels), pixels.nbytes)
+            job = partial(self._write_picture, step, name, pixels, self._plain.pop(name, None))
+            self.background.submit(job, pixels.nbytes)
 
-    def on_captions(self, step: int, captions: Mapping[str, str]) -> None:
+    def on_captions(
+        self, step: int, captions: Mapping[str, str], pictures: Mapping[str, np.ndarray]
+    ) -> None:
+        self._plain = {name: pictures[name] for name in captions if name in pictures}
         self.background.submit(partial(self._folder.write_captions, step, captions))
 
     def finish(self, result: Mapping[str, Any], *, need_logs: bool = True) -> None:
@@ -127,8 +132,12 @@ class MetricWriter(LoopCallback):
         for index, pixels in enumerate(map(_to_pixels, examples)):
             self._write_image(step, f"input/{index:03d}", pixels)
 
-    def _write_picture(self, step: int, name: str, pixels: np.ndarray) -> None:
-        self._folder.write_image(step, name, self._write_image(step, f"prediction/{name}", pixels))
+    def _write_picture(
+        self, step: int, name: str, pixels: np.ndarray, plain: np.ndarray | None
+    ) -> None:
+        """The run folder gets it `plain`, if its caption is stored as text."""
+        png = self._write_image(step, f"prediction/{name}", pixels)
+        self._folder.write_image(step, name, png if plain is None else to_png(plain))
 
     def _write_image(self, step: int, tag: str, pixels: np.ndarray) -> bytes:
         png = to_png(pixels)

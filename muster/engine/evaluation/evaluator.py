@@ -18,11 +18,13 @@ from muster.config.run_config import TaskName
 from muster.contracts import Examples, Task, tf
 from muster.contracts.hooks import PredictsOnTiles
 from muster.contracts.per_example import Ratio, Statistic
+from muster.contracts.predictions import Predictions
 from muster.contracts.seeds import make_rng, seed_scope
 from muster.data.loader import EvalBatches
 from muster.data.tf_dataset import TFDataFunction
 from muster.engine import tracing
 from muster.engine.distribute.runtime import Runtime
+from muster.engine.evaluation.gallery import Gallery, add_thresholds
 from muster.engine.evaluation.metrics import DivergedError, Evaluation, MetricSet, MetricValues
 from muster.engine.evaluation.predictions import describe_batch
 from muster.engine.evaluation.tiles import Tiles
@@ -80,6 +82,10 @@ class Evaluator:
         """Returns those of a task's last evaluation of the evaluator's split."""
         return self._find(task).per_example_statistics(self._split)
 
+    def per_example_predictions(self, task: TaskName) -> tuple[np.ndarray, list[Predictions]]:
+        """Returns the indices of the same evaluation's examples, and their predictions."""
+        return self._find(task).per_example_predictions(self._split)
+
     def predictions(self, task: TaskName) -> list[dict[str, Any]]:
         """Returns a fold's last predictions, in the order of the split."""
         return self._find(task).predictions
@@ -116,14 +122,21 @@ class _TaskEvaluator:
         self._pictured_split = split if trainer.pictures else None
         kind = type(self._task)
         shows = (kind.picture, kind.write_caption) != (Task.picture, Task.write_caption)
-        self._pictures = trainer.pictures if shows else 0
+        self._gallery = None
+        if trainer.pictures and shows:
+            pairs = self._bundle.splitter.identify(self._bundle.splits[split]).pairs
+            self._gallery = Gallery(
+                trainer.pictures, self._bundle.evaluated_size(split, trainer), pairs
+            )
+        self._indices: dict[str, list[np.ndarray]] = {}
+        self._predicted: dict[str, list[Predictions]] = {}
         self._metrics = {split: MetricSet(self._task.metrics(training=False), self._bundle, split)}
         self._losses: dict[str, _LossSums] = {}
         self._described_split = split if experiment.is_fold else None
         self.predictions: list[dict[str, Any]] = []
         predicts = experiment.is_fold and type(self._task).postprocess is not Task.postprocess
         self._tiles: dict[str, Tiles] = {}
-        self._postprocesses = bool(self._metrics[split] or self._pictures or predicts)
+        self._postprocesses = bool(self._metrics[split] or self._gallery or predicts)
         self._step = tracing.to_graph(self._distributed_step, runtime)
 
     def evaluate(
@@ -139,7 +152,10 @@ class _TaskEvaluator:
         losses = self._losses[split] = _LossSums()
         if describes := split == self._described_split:
             self.predictions = []
-        evaluation = Evaluation({}, {}, {})
+        indices = self._indices[split] = []
+        self._predicted.pop(split, None)
+        if gallery := self._gallery if split == self._pictured_split else None:
+            gallery.reset()
         with closing(self._run_batches(split, count, after_batch)) as outputs:
             for output in self._merge_tiles(split, outputs) if self._tiles else outputs:
                 losses.add(output)
@@ -148,17 +164,30 @@ class _TaskEvaluator:
                         name = bundle.prefix + name
                         raise DivergedError(f"The loss {name!r} is {loss} in evaluation.")
                 metrics.update(output.metric_inputs)
-                if split == self._pictured_split:
-                    self._draw(split, output, evaluation)
+                indices.append(output.index)
+                if gallery:
+                    worst = losses.rate_last_batch(self._task.loss_weights())
+                    gallery.add(output.index, worst, output.metric_inputs[1])
                 if describes:
                     examples = [bundle.splits[split][index] for index in output.index.tolist()]
                     self.predictions += describe_batch(
                         self._task, bundle, examples, output.metric_inputs
                     )
+        means = {bundle.prefix + k: v for k, v in losses.means(self._task.loss_weights()).items()}
+        evaluation = Evaluation(metrics.result() | means, {}, {})
+        if gallery:
+            self._draw(split, gallery, evaluation)
         if split == self._pictured_split:
             evaluation.pictures.update({self._name(k): x for k, x in metrics.pictures().items()})
-        means = {bundle.prefix + k: v for k, v in losses.means(self._task.loss_weights()).items()}
-        return evaluation._replace(metrics=metrics.result() | means)
+        return evaluation
+
+    def per_example_predictions(self, split: str) -> tuple[np.ndarray, list[Predictions]]:
+        """Leaves out those whose rows are not the examples."""
+        indices = np.concatenate(self._indices[split] or [np.zeros(0, int)])
+        if split not in self._predicted:
+            kept = self._metrics[split].per_example_predictions() if len(indices) else []
+            self._predicted[split] = [x for x in kept if x.examples == len(indices)]
+        return indices, self._predicted[split]
 
     def per_example_statistics(self, split: str) -> list[Statistic]:
         losses = self._losses[split].to_statistics(self._task.loss_weights())
@@ -228,15 +257,15 @@ class _TaskEvaluator:
                 if len(output.index):
                     yield output
 
-    def _draw(self, split: str, output: _EvalOutput, evaluation: Evaluation) -> None:
-        for row in np.flatnonzero(output.index < self._pictures).tolist():
-            prediction = tf.nest.map_structure(lambda x, i=row: x[i], output.metric_inputs[1])
-            example = self._bundle.splits[split][index := int(output.index[row])]
-            name, arguments = self._name(f"{index:03d}"), (example, prediction, self._bundle.spec)
+    def _draw(self, split: str, gallery: Gallery, evaluation: Evaluation) -> None:
+        goal = self._experiment.trainer.picture_threshold
+        spec = add_thresholds(self._bundle.spec, self.per_example_predictions(split)[1], goal)
+        for name, index, prediction in gallery:
+            arguments = self._bundle.splits[split][index], prediction, spec
             if (picture := self._task.picture(*arguments)) is not None:
-                evaluation.pictures[name] = picture
+                evaluation.pictures[self._name(name)] = picture
             if caption := self._task.write_caption(*arguments):
-                evaluation.captions[name] = caption
+                evaluation.captions[self._name(name)] = caption
 
     def _name(self, picture: str) -> str:
         return self._bundle.prefix.replace("/", "-") + picture
@@ -280,6 +309,13 @@ class _LossSums:
             self._divisors[name] += float(counts.sum(dtype=np.float64))
             self._rows[name].append(np.column_stack([values, counts]).astype(np.float32))
         self._offsets = {name: float(rows[0]) for name, rows in output.count_offsets.items()}
+
+    def rate_last_batch(self, weights: Mapping[str, float]) -> np.ndarray:
+        """Returns each example's total loss, as if it were a batch of its own."""
+        last = {name: rows[-1] for name, rows in self._rows.items()}
+        return np.asarray(
+            sum(weights.get(name, 1) * x[:, 0] / np.maximum(x[:, 1], 1) for name, x in last.items())
+        )
 
     def means(self, weights: Mapping[str, float]) -> MetricValues:
         divisors = {name: n + self._offsets.get(name, 0.0) for name, n in self._divisors.items()}

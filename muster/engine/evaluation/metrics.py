@@ -22,9 +22,11 @@ from muster.contracts import (
     tf,
 )
 from muster.contracts.per_example import Ratio, Statistic
+from muster.contracts.predictions import Predictions
 from muster.engine.model import variables
 from muster.engine.model.build import describe_wrong_type
 from muster.engine.task_bundle import TaskBundle
+from muster.runs.per_example import PREDICTION_KINDS
 
 MetricValues = dict[str, float | None]
 
@@ -116,6 +118,15 @@ class MetricSet:
     def per_example_statistics(self) -> list[Statistic]:
         """The names of their metrics have no prefix."""
         return [x for metric in self._metrics.values() for x in metric.per_example_statistics()]
+
+    def per_example_predictions(self) -> list[Predictions]:
+        kept = [x for metric in self._metrics.values() for x in metric.per_example_predictions()]
+        if wrong := [type(x).__name__ for x in kept if type(x) not in PREDICTION_KINDS.values()]:
+            raise ConfigError(
+                f"A metric's per_example_predictions returned a {wrong[0]}. It must return a list "
+                f"of {', '.join(PREDICTION_KINDS)} from muster.per_example."
+            )
+        return kept
 
     def state(self) -> variables.NamedVariables:
         """Returns the variables of the Keras metrics, so that a resume continues their interval."""

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from muster.contracts import ConfigError
 from muster.data.holdout.identity import hash_all
+from muster.data.splits import Subset
 from muster.engine.evaluation.evaluator import Evaluator
 from muster.engine.evaluation.predictions import describe_truth
 from muster.engine.experiment import Experiment
 from muster.engine.task_bundle import TaskBundle
 from muster.runs import storage
-from muster.runs.per_example import KINDS, ScoredExamples
+from muster.runs.per_example import KINDS, PredictedExamples, ScoredExamples
 
 
 def identify(experiment: Experiment, split: str) -> list[ScoredExamples]:
@@ -22,7 +25,8 @@ def identify(experiment: Experiment, split: str) -> list[ScoredExamples]:
     for bundle in () if experiment.is_fed else experiment.tasks.values():
         splitter, count = bundle.splitter, bundle.evaluated_size(split, experiment.trainer)
         ids = splitter.identify(bundle.splits[split]).contents
-        if ids is None and (names := splitter.list_names(bundle.splits[split])):
+        names = bundle.names_by_split[split] = splitter.list_names(bundle.splits[split])
+        if ids is None and names:
             ids = hash_all(names)
         groups = splitter.find_held_groups(bundle.holdout) if split == "validation" else None
         ids, groups = (None if x is None else x[:count] for x in (ids, groups))
@@ -53,3 +57,20 @@ def add_statistics(tasks: list[ScoredExamples], evaluator: Evaluator) -> list[Sc
         whole = [statistic for statistic in statistics if statistic.examples == task.count]
         filled.append(dataclasses.replace(task, statistics=whole))
     return filled
+
+
+def add_predictions(
+    experiment: Experiment, split: str, evaluator: Evaluator, metrics: Mapping[str, Any]
+) -> list[PredictedExamples]:
+    """Returns those of the tasks whose metrics keep any. It follows `identify`."""
+    tasks = []
+    for bundle in () if experiment.is_fed else experiment.tasks.values():
+        indices, predictions = evaluator.per_example_predictions(bundle.name)
+        examples, prefix = bundle.splits[split], bundle.prefix
+        if predictions:
+            positions = examples.indices[indices] if isinstance(examples, Subset) else indices
+            names = bundle.names_by_split[split]
+            names = names and [names[index] for index in indices.tolist()]
+            own = {k.removeprefix(prefix): v for k, v in metrics.items() if k.startswith(prefix)}
+            tasks.append(PredictedExamples(prefix, own, indices, positions, names, predictions))
+    return tasks

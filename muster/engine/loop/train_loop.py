@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from muster.data.io.drawing import add_caption
 from muster.engine.callbacks.base import LoopSummary, Status, StopTraining
 from muster.engine.callbacks.control import RunControl
 from muster.engine.evaluation.metrics import MetricValues
@@ -142,10 +143,13 @@ class TrainLoop:
         if self.progress.best_step == step:
             self.progress.best_metrics = dict(self.progress.metrics)
         self._log("validation", self.progress.metrics)
-        self.control.call("after_pictures", evaluation.pictures)
-        if evaluation.captions:
-            for callback in self.control.built_in:
-                callback.on_captions(step, evaluation.captions)
+        for callback in self.control.built_in if evaluation.captions else ():
+            callback.on_captions(step, evaluation.captions, evaluation.pictures)
+        captioned = {
+            name: add_caption(pixels, evaluation.captions.get(name, ""))
+            for name, pixels in evaluation.pictures.items()
+        }
+        self.control.call("after_pictures", captioned)
 
     def _log(self, split: str, metrics: MetricValues) -> None:
         row = {"step": self.progress.step, "split": split, **metrics}

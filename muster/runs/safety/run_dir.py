@@ -17,7 +17,7 @@ from muster.runs.storage import AnyPath
 
 _RUN_RECORDS = (
     *("config.yaml", "environment.json", "data.json", "splits.json", "result.json"),
-    *("metrics.jsonl", "run.log", "per_example.npz"),
+    *("metrics.jsonl", "run.log", "per_example.npz", "predictions.npz"),
 )
 _SWEEP_RECORDS = (SWEEP_FILE, "study.sqlite3")
 

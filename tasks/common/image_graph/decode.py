@@ -49,13 +49,10 @@ def from_file(
     def orient(size: tf.Tensor) -> tf.Tensor:
         return tf.where(exif.is_transposed(code), tf.reverse(size, [0]), size)
 
-    def target_size(size: tf.Tensor) -> tf.Tensor:
-        return tf.maximum(tf.round(size * tf.minimum(scale(size), 1.0)), 1.0)
-
     def decode_jpeg() -> ImageAndSize:
         """As in Pillow's draft mode, the decoder halves the size as often as the scale allows."""
         size = orient(tf.cast(tf.io.extract_jpeg_shape(content)[:2], tf.float64))
-        max_ratio = tf.reduce_min(size // target_size(size))
+        max_ratio = tf.reduce_min(size // shrink_size(size, scale))
         halvings = tf.reduce_sum(tf.cast(max_ratio >= _RATIOS[1:], tf.int32))
         decode = partial(tf.io.decode_jpeg, content, 3, dct_method="INTEGER_ACCURATE")
         return tf.switch_case(halvings, [partial(decode, ratio=n) for n in _RATIOS]), size
@@ -71,7 +68,12 @@ def from_file(
 
     pixels, size = tf.cond(is_format["jpeg"], decode_jpeg, decode_other)
     pixels = tf.ensure_shape(exif.apply_orientation(pixels, code), [None, None, 3])
-    return resize(pixels, target_size(size)), size
+    return resize(pixels, shrink_size(size, scale)), size
+
+
+def shrink_size(size: tf.Tensor, scale: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    """Returns the size at which `images.load` gives a file."""
+    return tf.maximum(tf.round(size * tf.minimum(scale(size), 1.0)), 1.0)
 
 
 def to_grey(pixels: tf.Tensor) -> tf.Tensor:

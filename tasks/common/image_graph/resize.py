@@ -53,7 +53,8 @@ def _resize_rows(
         (1, apply_tap(0) + _ONE // 2),
         parallel_iterations=1,
     )
-    return tf.cast(tf.clip_by_value(tf.bitwise.right_shift(total, 22), 0, 255), tf.uint8)
+    # It is clipped first, since ONNX shifts only unsigned numbers.
+    return tf.cast(tf.bitwise.right_shift(tf.clip_by_value(total, 0, 255 * _ONE), 22), tf.uint8)
 
 
 def _cubic(x: tf.Tensor) -> tf.Tensor:

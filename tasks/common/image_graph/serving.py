@@ -27,6 +27,7 @@ class ImageServing(Serving):
     """Serves a task whose examples hold an image in `field`."""
 
     suffixes: ClassVar[Sequence[str]] = images.SUFFIXES
+    takes_frames: ClassVar[bool] = True
     field: ClassVar[str] = "image"
 
     @abc.abstractmethod
@@ -75,19 +76,34 @@ class ImageServing(Serving):
         file, pixels = tf.TensorSpec([], tf.string), tf.TensorSpec([None, None, None], tf.uint8)
         return {
             "serving_default": Signature({"image": file}, from_file, self._as_bytes),
-            "pixels": Signature({"pixels": pixels}, from_pixels, self._as_pixels),
+            "pixels": Signature(
+                {"pixels": pixels}, from_pixels, self._as_pixels, self._array_trials
+            ),
         }
 
+    def onnx_signature(self) -> Signature | None:
+        """ONNX decodes no files. It takes their pixels, and shrinks them as reading a file does."""
+        signature = self.signatures()["pixels"]
+
+        def prepare(inputs: Tensors) -> Tensors:
+            size = image_size(pixels := decode.to_rgb(inputs["pixels"]))
+            shrunk = resize(pixels, decode.shrink_size(size, self.decode_scale))
+            return self.preprocess(shrunk, size)
+
+        shrinks = not self.task.eval_transforms  # They get the whole image.
+        prepare_own = prepare if shrinks else signature.prepare
+        return dataclasses.replace(signature, prepare=prepare_own, trials=self._png_trials)
+
     def trials(self, examples: Sequence[Example], scratch: Path) -> Sequence[Example]:
-        """Returns each image as pixels and as a file, and the first as a large, rotated JPEG."""
+        """Returns each image as a file, and the first as a large, rotated JPEG too."""
         height, width = self.spec.input_shape[:2]
         sources = [example[self.field] for example in examples] or _random_images(height, width)
         cases: list[Any] = []
         for number, source in enumerate(sources):
-            pixels = np.asarray(images.load(source))
+            cases.append(source)
             if self._as_bytes({self.field: source}) is None:
-                (source := scratch / f"{number}.png").write_bytes(images.to_png(pixels))
-            cases += [pixels, source]
+                cases[-1] = scratch / f"{number}.png"
+                cases[-1].write_bytes(images.to_png(images.load(source)))
         large = ImageOps.contain(images.load(cases[0]), (5 * width, 5 * height))
         exif = Image.Exif()
         exif[ExifTags.Base.Orientation] = 6
@@ -107,9 +123,22 @@ class ImageServing(Serving):
         is_exact = decode.is_decodable(content) and Image.open(io.BytesIO(content)).mode != "CMYK"
         return {"image": content} if is_exact else None
 
-    def _as_pixels(self, example: Example) -> dict[str, Any] | None:
+    def _as_pixels(self, example: Example) -> dict[str, Any]:
         source = example[self.field]
-        return {"pixels": source} if isinstance(source, np.ndarray) else None
+        is_image = isinstance(source, np.ndarray) and source.ndim == 3
+        return {"pixels": source if is_image else np.asarray(images.load(source))}
+
+    def _array_trials(self, examples: Sequence[Example], scratch: Path) -> Sequence[Example]:
+        sources = [x[self.field] for x in examples] or _random_images(*self.spec.input_shape[:2])
+        return [{self.field: np.asarray(images.load(source))} for source in sources]
+
+    def _png_trials(self, examples: Sequence[Example], scratch: Path) -> Sequence[Example]:
+        """A large JPEG would be decoded at a smaller size, which gives slightly other pixels."""
+        files = []
+        for number, trial in enumerate(self._array_trials(examples, scratch)):
+            files.append(scratch / f"pixels-{number}.png")
+            files[-1].write_bytes(images.to_png(trial[self.field]))
+        return [{self.field: file} for file in files]
 
 
 def as_image(value: Any) -> np.ndarray:

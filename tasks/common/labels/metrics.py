@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from muster import DataSpec, Examples, HostMetric, Metrics, keras
-from muster.per_example import CurveArea, Ratio, Statistic
+from muster import DataSpec, Examples, Facts, HostMetric, Metrics, keras
+from muster.per_example import ClassScores, CurveArea, Predictions, Ratio, Statistic
 from muster.tasks.common.labels.pictures import draw_confusion_matrix
 
 Goals = Mapping[str, Literal["max", "min"]]
@@ -22,15 +22,34 @@ def single_label_metrics(*, training: bool) -> Metrics:
     return {"classes": Accuracy()}
 
 
-class Accuracy(HostMetric):
+class KeptScores(HostMetric):
+    """Keeps the probabilities for `muster analyze`, and measures nothing."""
+
+    def reset(self, spec: DataSpec, examples: Examples) -> None:
+        self._classes, self._is_multi_label = spec.classes, Facts.of(spec).labels == "multi"
+        self._scores: list[ClassScores] = []
+
+    def update(self, labels: np.ndarray, predictions: np.ndarray) -> None:
+        kept = ClassScores.of_tables(labels, predictions, is_multi_label=self._is_multi_label)
+        self._scores.append(kept)
+
+    def result(self) -> dict[str, float | None]:
+        return {}
+
+    def per_example_predictions(self) -> list[Predictions]:
+        return [ClassScores.concatenate(self._scores)]
+
+
+class Accuracy(KeptScores):
     """Top-1, top-5 and per-class accuracy. A soft label counts as its most probable class."""
 
     def reset(self, spec: DataSpec, examples: Examples) -> None:
-        self._classes = spec.classes
+        super().reset(spec, examples)
         self._pairs: list[np.ndarray] = [np.zeros((0, 2), int)]
         self._in_top5: list[np.ndarray] = []
 
     def update(self, labels: np.ndarray, predictions: np.ndarray) -> None:
+        super().update(labels, predictions)
         actual = labels.argmax(axis=1)
         self._pairs.append(np.column_stack([actual, predictions.argmax(axis=1)]))
         # A tie goes to the earlier class, as for the top 1. Equal outputs must not score 100%.
@@ -87,14 +106,14 @@ class CurveInputs:
         )
 
 
-class PrecisionRecall(HostMetric):
+class PrecisionRecall(KeptScores):
     """Area under the precision-recall curve (PR-AUC), as Keras estimates it from 200 thresholds.
 
     `pr_auc` is the micro average. `mean_pr_auc` is the macro average of the classes that occur.
     """
 
     def reset(self, spec: DataSpec, examples: Examples) -> None:
-        self._classes = spec.classes
+        super().reset(spec, examples)
         self._pooled = keras.metrics.AUC(curve="PR")
         count = len(spec.classes)
         self._per_class = keras.metrics.AUC(curve="PR", multi_label=True, num_labels=count)
@@ -102,6 +121,7 @@ class PrecisionRecall(HostMetric):
 
     def update(self, labels: np.ndarray, predictions: np.ndarray) -> None:
         self._inputs.add(labels >= 0.5, predictions)
+        super().update(labels, predictions)
         for metric in (self._pooled, self._per_class):
             metric.update_state(labels >= 0.5, predictions)
 

@@ -1,12 +1,17 @@
-"""Draws predictions on images or video frames, and confusion matrices."""
+"""Draws images or video frames with their captions, and confusion matrices."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from muster import DataSpec, Example
+from muster.data.io.drawing import add_caption
+from muster.tasks.common.labels.losses import label_vector
+
 TILE_SIZE = 192
-_LINE_HEIGHT = 20
 _GAP = 4
 _MAX_NAMES = 5
 _MAX_CLASSES = 30  # A larger confusion matrix shows the classes with the most mistakes.
@@ -14,22 +19,25 @@ _CELL = 36
 _BLUE = np.array([20, 70, 160])
 
 
-def draw_prediction(
-    frames: np.ndarray, truth: np.ndarray | None, probabilities: np.ndarray, classes: Sequence[str]
-) -> np.ndarray:
-    """Draws the frames side by side under a caption. `truth` is a label vector, or None."""
-    scale = TILE_SIZE / max(frames.shape[1:3])
-    height, width = (max(round(side * scale), 1) for side in frames.shape[1:3])
-    lines = caption_lines(truth, probabilities, classes)
-    font, top = ImageFont.load_default(14), _LINE_HEIGHT * len(lines)
-    total = max(len(frames) * (width + _GAP) - _GAP, int(max(map(font.getlength, lines))) + 4)
-    sheet = Image.new("RGB", (total, top + height), "white")
-    for row, line in enumerate(lines):
-        ImageDraw.Draw(sheet).text((2, row * _LINE_HEIGHT + 2), line, "black", font)
+def draw_frames(frames: np.ndarray, side: int = TILE_SIZE) -> np.ndarray:
+    """Draws the frames side by side."""
+    scale = side / max(frames.shape[1:3])
+    height, width = (max(round(length * scale), 1) for length in frames.shape[1:3])
+    sheet = Image.new("RGB", (len(frames) * (width + _GAP) - _GAP, height), "white")
     for column, frame in enumerate(frames):
         tile = Image.fromarray(frame).resize((width, height), Image.Resampling.BILINEAR)
-        sheet.paste(tile, (column * (width + _GAP), top))
+        sheet.paste(tile, (column * (width + _GAP), 0))
     return np.asarray(sheet)
+
+
+def add_prediction(picture: np.ndarray, probabilities: np.ndarray, spec: DataSpec) -> np.ndarray:
+    """Writes the top classes above a picture."""
+    return add_caption(picture, "\n".join(caption_lines(None, probabilities, spec.classes)))
+
+
+def write_caption(example: Example, probabilities: np.ndarray, spec: DataSpec) -> str:
+    truth = label_vector(example["label"], len(spec.classes))
+    return "\n".join(caption_lines(truth, probabilities, spec.classes))
 
 
 def caption_lines(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,33 +25,44 @@ THRESHOLD = 0.5
 class LabelServing(Serving):
     """Serves a task whose `postprocess` returns a probability for each class."""
 
+    takes_thresholds: ClassVar[bool] = True
+
     def outputs(self, predictions: Any) -> Tensors:
-        outputs = {"probabilities": predictions}
-        if Facts.of(self.spec).labels == "multi":
-            labels = tf.where(predictions >= THRESHOLD, tf.range(len(self.spec.classes)), -1)
-            return outputs | {"classes": label_tensors(labels, self.spec)["class"]}
+        outputs, facts = {"probabilities": predictions}, Facts.of(self.spec)
+        if facts.labels == "multi" or facts.thresholds:
+            labels = tf.where(predictions >= self._thresholds, tf.range(len(self.spec.classes)), -1)
+            outputs["classes"] = label_tensors(labels, self.spec)["class"]
+        if facts.labels == "multi":
+            return outputs
         labels = tf.argmax(predictions, axis=-1, output_type=tf.int32)
         outputs["score"] = tf.reduce_max(predictions, axis=-1)
         return outputs | label_tensors(labels, self.spec)
+
+    def restore_predictions(self, outputs: Outputs) -> Any:
+        return outputs["probabilities"]
+
+    @property
+    def _thresholds(self) -> np.ndarray:
+        return np.array(Facts.of(self.spec).thresholds or THRESHOLD, np.float32)
 
     def describe(self, example: Example, outputs: Outputs) -> dict[str, Any]:
         order = np.argsort(-outputs["probabilities"], kind="stable")
         names = [self.spec.classes[label] for label in order]
         scores = to_json_value(outputs["probabilities"][order])
         ranked = {"probabilities": dict(zip(names, scores, strict=True))}
-        if "classes" in outputs:
-            classes = [name for name in to_json_value(outputs["classes"][order]) if name]
-            return {"classes": classes, **ranked}
         keys = (key for key in ("class", "class_id", "score") if key in outputs)
-        return {key: to_json_value(outputs[key]) for key in keys} | ranked
+        line = {key: to_json_value(outputs[key]) for key in keys}
+        if "classes" in outputs:
+            line["classes"] = [name for name in to_json_value(outputs["classes"][order]) if name]
+        return line | ranked
 
     def difference(self, expected: Outputs, actual: Outputs) -> float | None:
         """Compares the class names too, unless a rounding error could have changed the class."""
         probabilities = expected["probabilities"]
         gap = max_difference(probabilities, actual["probabilities"])
         top_two = np.sort(probabilities)[-2:]
-        margins = probabilities - THRESHOLD if "classes" in expected else np.diff(top_two)
-        is_close = (np.abs(margins) <= 2 * gap).any()
+        margins = {"classes": probabilities - self._thresholds, "class": np.diff(top_two)}
+        is_close = any((np.abs(x) <= 2 * gap).any() for k, x in margins.items() if k in expected)
         return gap if is_close else super().difference(expected, actual)
 
 

@@ -1,0 +1,1 @@
+"""Explains a model's errors from its stored predictions, for `muster analyze`."""
