@@ -119,4 +119,4 @@ def score_exports(run_dir: Path, formats: Sequence[str], scratch: Path) -> list[
     sys.path.append(str(ROOT / "tests" / "helpers"))
     import held_out
 
-    return held_out.scored_outside([held_out.job(run_dir, name) for name in formats], scratch)
+    return [held_out.scored_outside([held_out.job(run_dir, x)], scratch)[0] for x in formats]

@@ -138,7 +138,7 @@ class Serving(abc.ABC):
         return self.signatures().get(DEFAULT_SIGNATURE)
 
     def restore_predictions(self, outputs: Outputs) -> Any:
-        """Turns an export's outputs back into the example's row of `Task.postprocess`'s predictions.
+        """Turns an export's outputs back into one row of `Task.postprocess`'s predictions.
 
         The task's metrics then score them, for `evaluate --export` and `export --quantize`.
         """

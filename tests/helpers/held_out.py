@@ -18,6 +18,7 @@ from muster.runs.folder import RunFolder
 from muster.tasks.detection.metrics import to_xywh
 from muster.tasks.instance.masks import get_rles
 from muster.tasks.panoptic.segments import ground_truth_map
+from muster.tasks.tables.sources import CATEGORIES, FACT, NUMBERS
 
 
 def _task_config(run, member):
@@ -69,6 +70,9 @@ def _inputs(example, spec, task):
     if task == "keypoint_action":
         seen = example.get("visible", np.ones(example["keypoints"].shape[:2]))
         return {"inputs": {"keypoints": example["keypoints"], "visible": seen.astype(float)}}
+    if FACT in spec.facts:
+        cells = [*example[NUMBERS], *example[CATEGORIES]]
+        return {"cells": cells}
     if task == "supervised":
         return {"inputs": {"input": example["input"]}}
     image = example.get("image", example.get("input"))
@@ -77,6 +81,10 @@ def _inputs(example, spec, task):
 
 
 def _truth(example, spec, task):
+    if "mask" in example:
+        return {"mask": np.asarray(example["mask"])}
+    if not spec.classes:
+        return {"value": example["label"]}
     if "boxes" not in example:
         return {"class": spec.classes[int(example["label"])]}
     truth, things = GroundTruth.of(example), len(thing_classes(spec))

@@ -1,5 +1,7 @@
 """Scores exports as a stranger would, in a process that cannot import Muster.
 
+For ONNX, it cannot import TensorFlow either.
+
 python outside.py JOBS.pickle prints each job's figures as JSON. `held_out.py` writes the jobs.
 """
 
@@ -15,7 +17,7 @@ from pathlib import Path
 sys.modules["muster"] = None
 
 import numpy as np  # noqa: E402
-from PIL import Image  # noqa: E402
+from PIL import Image, ImageOps  # noqa: E402
 from pycocotools import mask as rle  # noqa: E402
 
 
@@ -60,6 +62,44 @@ def litert(folder):
         return model(file)
 
     return call
+
+
+def onnx(folder):
+    assert "tensorflow" not in sys.modules or sys.modules["tensorflow"] is None
+    sys.modules["tensorflow"] = None
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
+    names = [x.name for x in session.get_outputs()]
+    columns = json.loads(Path(folder, "export.json").read_text())["signatures"]["serving_default"][
+        "inputs"
+    ]
+
+    def call(example):
+        inputs = example.get("inputs") or dict(zip(columns, example["cells"], strict=True))
+        if "image" in inputs:
+            inputs = {"pixels": ImageOps.exif_transpose(Image.open(inputs["image"])).convert("RGB")}
+        rows = session.run(names, {name: np.asarray(x)[None] for name, x in inputs.items()})
+        outputs = {name: x[0] for name, x in zip(names, rows, strict=True)}
+        for name, x in outputs.items():  # They take the SavedModel's form.
+            if name.endswith("masks"):
+                outputs[name] = [
+                    rle.encode(np.asfortranarray(mask, np.uint8))["counts"] for mask in x
+                ]
+            elif "class" in name and "id" not in name:
+                outputs[name] = np.char.encode(np.asarray(x, str)).tolist()
+        return outputs
+
+    return call
+
+
+def mean_iou(examples, outputs):
+    from sklearn.metrics import jaccard_score
+
+    truth, found = (
+        np.concatenate([x["mask"].ravel() for x in side]) for side in (examples, outputs)
+    )
+    return jaccard_score(truth[truth >= 0], found[truth >= 0], average="macro")
 
 
 def average_precision(examples, outputs, kind):
@@ -114,9 +154,14 @@ def panoptic_quality(examples, outputs):
 
 
 def figures(job):
-    call = (litert if job["kind"] == "litert" else saved_model)(job["folder"])
+    call = {"litert": litert, "onnx": onnx, "savedmodel": saved_model}[job["kind"]](job["folder"])
     examples = job["examples"]
     outputs = [call(example) for example in examples]
+    if "mask" in examples[0]:
+        return {"mean_iou": mean_iou(examples, outputs)}
+    if "value" in examples[0]:
+        errors = [o["output"] - e["value"] for e, o in zip(examples, outputs, strict=True)]
+        return {"rmse": np.sqrt(np.mean(np.square(errors)))}
     if "objects" not in examples[0]:
         hits = [o["class"].decode() == e["class"] for e, o in zip(examples, outputs, strict=True)]
         return {"accuracy": np.mean(hits)}

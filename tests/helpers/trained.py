@@ -91,3 +91,12 @@ def refused(capsys, *argv):
     capsys.readouterr()
     assert command(*argv) == 2
     return capsys.readouterr().err
+
+
+def analyzed(capsys, *argv):
+    """What `analyze --json` prints."""
+    capsys.readouterr()
+    status = command("analyze", *argv, "--json")
+    out, err = capsys.readouterr()
+    assert status == 0, err
+    return json.loads(out)

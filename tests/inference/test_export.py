@@ -16,7 +16,7 @@ from muster import tf
 from muster.api.functions import load
 from muster.contracts.serving import TOLERANCE
 from muster.engine.distribute import hardware
-from muster.inference.formats import SavedModel
+from muster.inference.formats.saved_model import SavedModel
 from muster.tasks.classification.serving import ClassificationServing
 from muster.tasks.detection.serving import DetectionServing
 from muster.tasks.detection.task import Detection

@@ -4,9 +4,9 @@ import html
 import itertools
 import re
 import shlex
-import shutil
 from pathlib import Path
 
+import browsing
 import fake_runs
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ from muster.runs import storage
 from muster.runs.folder import RunFolder
 from muster.runs.query import index
 
-cli = fake_runs.cli
+cli, browser, visit = fake_runs.cli, browsing.browser, browsing.visit
 RATE = "optimizer.learning_rate"
 SCRIPT = "</script><script>document.title='run'</script><img src=x>"
 
@@ -121,35 +121,15 @@ def test_mistakes_write_nothing(cli):
     assert not list(Path().rglob("*.html"))
 
 
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    executable = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
-    if not executable:
-        pytest.skip("chromium is not on PATH")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    quiet += ["--disable-quic", "--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=executable, args=quiet)
-
-
 @pytest.fixture
-def show(cli, browser, tmp_path):
-    """Opens a report away from its runs. The page must make no request and log no error."""
-    page, events = browser.new_page(offline=True), []
-    page.on("request", lambda request: events.append(request.url))
-    page.on("pageerror", events.append)
-    page.on("console", lambda message: events.append(message.text))
-    file = tmp_path / "sent" / "page.html"
+def show(cli, visit, tmp_path):
+    """Opens a report away from its runs."""
 
     def open_report(*arguments):
-        cli("report", "-o", str(file), *arguments)
-        page.goto(file.as_uri())
-        return page
+        cli("report", "-o", str(file := tmp_path / "sent" / "page.html"), *arguments)
+        return visit(file)
 
-    yield open_report
-    page.close()
-    assert events == [file.as_uri()]
+    return open_report
 
 
 @pytest.mark.slow

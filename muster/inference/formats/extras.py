@@ -7,6 +7,5 @@ from muster.contracts import ConfigError
 
 def require_extra(module: str, extra: str) -> None:
     if find_spec(module) is None:
-        raise ConfigError(
-            f"This needs {module}. Install the extra: pip install '.[{extra}]' in Muster's checkout."
-        )
+        advice = f"Install the extra: pip install '.[{extra}]' in Muster's checkout."
+        raise ConfigError(f"This needs {module}. {advice}")

@@ -19,7 +19,7 @@ from muster.data.formats.unlabelled import as_array
 from muster.data.io import embedded, images
 from muster.data.io.pixels import Range, to_rgb
 from muster.tasks.common.image_graph import decode
-from muster.tasks.common.image_graph.resize import image_size
+from muster.tasks.common.image_graph.resize import image_size, resize
 from muster.tasks.common.transforms import lists
 
 
