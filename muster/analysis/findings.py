@@ -206,9 +206,8 @@ class Analysis:
             kept, hits = every if x.is_multi_label else find_best(x.rows, x.scores), x.positives
         if not (bins := curves.bin_calibration(x.scores[kept], hits[kept])):
             return None
-        gaps = [each.predictions * (each.confidence - each.accuracy) / len(kept) for each in bins]
-        errors = {"error": sum(map(abs, gaps)), "overconfidence": sum(gaps)}
-        return errors | {"bins": [each._asdict() for each in bins]}
+        gaps = (each.predictions * abs(each.confidence - each.accuracy) for each in bins)
+        return {"error": sum(gaps) / len(kept), "bins": [each._asdict() for each in bins]}
 
     def _describe_objects(self, x: DetectedObjects) -> dict[str, Any]:
         is_kept = x.scores >= np.array(self.cutoffs, np.float32)[x.classes]

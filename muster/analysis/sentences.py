@@ -108,7 +108,7 @@ def _describe_lost_ap(found: Findings) -> Iterator[str]:
     lost = found.get("lost_ap50", {}).get(found["kind"], {})
     if ranked := [x for x in sorted(lost, key=lost.get, reverse=True)[:3] if lost[x] >= 0.0005]:
         shares = ", ".join(f"{lost[kind]:.3f} to {ERROR_NAMES[kind]}" for kind in ranked)
-        yield f"Of its AP50, it loses {shares}."
+        yield f"Over all classes, AP50 loses {shares}."
     if len(sizes := found.get("sizes", {})) > 1:
         recalls = ", ".join(f"{x['recall']:.2f} for {name}" for name, x in sizes.items())
         yield f"Recall is {recalls} objects."
@@ -123,10 +123,12 @@ def _describe_confusion(found: Findings) -> Iterator[str]:
 
 
 def _describe_scoring(found: Findings) -> Iterator[str]:
-    gap = (found["calibration"] or {}).get("overconfidence", 0)
-    if abs(gap) >= _MISCALIBRATED:
+    bins = [x for x in (found["calibration"] or {}).get("bins", ()) if x["confidence"] >= 0.5]
+    count = sum(x["predictions"] for x in bins)
+    gap = sum(x["predictions"] * (x["confidence"] - x["accuracy"]) / count for x in bins)
+    if abs(gap) >= _MISCALIBRATED and count >= 2 * _FEW:
         word, side = ("overconfident", "above") if gap > 0 else ("underconfident", "below")
-        yield f"It is {word}: its scores are {abs(gap):.2f} {side} the share that is right."
+        yield f"The model is {word}: its high scores are {abs(gap):.2f} {side} their precision."
     for each in found["thresholds"] if found["operating_point"] else ():
         if point := each["overall"]:
             rates = " and ".join(f"{k} {point[k] or 0:.3f}" for k in ("precision", "recall"))
@@ -156,7 +158,7 @@ def _describe_mistakes(found: Findings) -> Iterator[str]:
     count = found["likely_mistakes"]
     labels = {0: "no label", 1: "1 label"}.get(count, f"{count:,} labels")
     lead = f", most of all in {name_example(found['label_mistakes'][0])}" if count else ""
-    yield f"It confidently disagrees with {labels}{lead}."
+    yield f"The model confidently disagrees with {labels}{lead}."
     if found["split"] == "train":
         yield "It has learnt these labels, wrong ones too. A sweep with data.folds=5 finds more."
 

@@ -51,7 +51,9 @@ def test_a_classifiers_findings_are_those_of_its_predictions(classifier, capsys)
 
 
 def test_stored_predictions_need_neither_tensorflow_nor_the_data(classifier, detector):
-    script = "import sys, muster; sys.modules['tensorflow'] = None; muster.main()"
+    script = (
+        "import sys, muster\ntry: muster.main()\nfinally: assert 'tensorflow' not in sys.modules"
+    )
     for run in (classifier, detector):
         moved = Path(shutil.copytree(run, run.name, ignore=shutil.ignore_patterns("analysis")))
         argv = [sys.executable, "-c", script, "analyze", moved]
@@ -156,7 +158,7 @@ def test_residuals_are_in_the_targets_units(capsys):
 
 
 def test_pixel_counts_give_the_runs_iou(capsys):
-    result = muster.train(*small_run("semantic"), "data.validation=6", "trainer.steps=3", *BRIEF)
+    result = muster.train(*small_run("semantic"), "data.holdout=0.02", "trainer.steps=3", *BRIEF)
     found = analyzed(capsys, result["run_dir"])
     assert [x["iou"] for x in found["classes"]] == pytest.approx(
         [result["metrics"][f"iou/{x['class']}"] for x in found["classes"]]

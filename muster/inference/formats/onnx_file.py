@@ -24,6 +24,7 @@ from muster.registry import register
 FILE = "model.onnx"
 
 _OPSET = 17
+_ML_DOMAIN = "ai.onnx.ml"
 
 
 @register.export_format(name="onnx")
@@ -73,6 +74,7 @@ class Onnx(QuantizingFormat):
 
 
 def _convert(function: Any) -> Any:
+    import onnx
     import tf2onnx
     from tf2onnx.convert import from_function
 
@@ -80,7 +82,13 @@ def _convert(function: Any) -> Any:
     wrapped = tf.function(lambda *x: function(**dict(zip(specs, x, strict=True))), autograph=False)
     with _capture_log(tf2onnx.__name__) as records, silence_stderr():
         try:
-            converted, _ = from_function(wrapped, list(specs.values()), opset=_OPSET)
+            converted, _ = from_function(
+                wrapped,
+                list(specs.values()),
+                opset=_OPSET,
+                extra_opset=[onnx.helper.make_opsetid(_ML_DOMAIN, 2)],
+                custom_rewriter=[_compare_strings_as_numbers],
+            )
         except (ValueError, RuntimeError, AssertionError) as error:
             why = str(error).strip().partition("\n")[0]
             raise ConfigError(f"This model does not convert: {why}. Export a SavedModel.") from None
@@ -90,6 +98,27 @@ def _convert(function: Any) -> Any:
             f"This model does not convert: tf2onnx lacks {', '.join(ops)}. Export a SavedModel."
         )
     return converted
+
+
+def _compare_strings_as_numbers(graph: Any, nodes: list[Any]) -> list[Any]:
+    """At this opset `Equal` takes no strings, so a category is first looked up among the names."""
+    import onnx
+
+    for node in [x for x in nodes if x.type == "Equal"]:
+        if graph.get_dtype(node.input[0]) == onnx.TensorProto.STRING and node.inputs[1].is_const():
+            names, numbers = np.unique(node.inputs[1].get_tensor_value(False), return_inverse=True)
+            table = {"cats_strings": list(names), "cats_int64s": list(range(len(names)))}
+            looked_up = graph.make_node(
+                "CategoryMapper",
+                [node.input[0]],
+                table,
+                domain=_ML_DOMAIN,
+                dtypes=[onnx.TensorProto.INT64],
+                shapes=[graph.get_shape(node.input[0])],
+            )
+            known = graph.make_const(f"{node.name}_numbers", numbers.astype(np.int64))
+            graph.replace_inputs(node, [looked_up.output[0], known.output[0]])
+    return list(graph.get_nodes())
 
 
 @contextmanager

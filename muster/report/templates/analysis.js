@@ -219,15 +219,15 @@ function drawExamples(cells) {
     const weight = view === "mistakes" ? example.suspicion : example.outcomes ? sum(chosen.map((x) => x[4])) : 1;
     return { example, active, chosen, weight };
   });
-  entries = entries.filter((entry) => entry.weight).sort((a, b) => b.weight - a.weight);
+  entries = entries.filter((entry) => entry.weight || view === "worst").sort((a, b) => b.weight - a.weight);
   const titles = {
-    worst: () => "The worst examples",
+    worst: () => "The worst come first",
     mistakes: () => "Likely label mistakes, of which label_mistakes.csv has all",
     class: () => `Errors of ${nameOf(label)}`,
     cell: () => `${nameOf(truth)} as ${nameOf(predicted)}, ${(cells.get(`${truth},${predicted}`) ?? 0).toLocaleString("en")} in all`,
   };
-  const held = `${entries.length} of the ${data.examples.length} examples on this page`;
-  byId("selection").textContent = `${titles[view]()}: ${held}.`;
+  const held = view === "worst" ? "" : `: ${entries.length} of the ${data.examples.length} examples on this page`;
+  byId("selection").textContent = `${titles[view]()}${held}.`;
   byId("examples").replaceChildren(...entries.slice(0, state.limit).map(drawExample));
   byId("more").hidden = entries.length <= state.limit;
 }
