@@ -1,6 +1,7 @@
 # @package _global_
-# For a few hundred to a few thousand of your own images: a U-Net on ResNet-18. Add data.path.
-# Source: common practice for small data sets.
+# For a few hundred to a few thousand of your own images: a U-Net decoder on a frozen DINOv2.
+# Add data.path.
+# Source: common practice for small data sets. Without class weights, rare classes are not learnt.
 defaults:
   - override /task: semantic
   - override /model: unet
@@ -10,21 +11,20 @@ defaults:
 precision: mixed
 task:
   dice_weight: 1.0
-  transforms:
-    - auto
-    - {name: color_jitter, strength: 0.25}
+  class_weights: sqrt_balanced
+  scale_jitter: [0.9, 1.3]
 model:
-  backbone: resnet18
-  pretrained: timm/resnet18.a1_in1k
-  frozen_level: 1
-  backbone_lr_scale: 0.3
+  backbone: dinov2_small
+  pretrained: facebook/dinov2-small
+  frozen_level: 5
+  channels: 48
+  min_level: 2
 data:
-  min_size: 320
+  min_size: 448
 optimizer:
-  learning_rate: 4.0e-3
+  learning_rate: 3.0e-3
   weight_decay: 0.02
 trainer:
-  epochs: 15
-  step_limits: [600, 30000]
-  batch_size: 6
-  average: ema
+  epochs: 8
+  step_limits: [500, 30000]
+  batch_size: 4

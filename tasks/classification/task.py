@@ -30,7 +30,7 @@ from muster.data.splits import FROZEN_FEATURES
 from muster.tasks.classification import distillation
 from muster.tasks.common.base import StandardTask
 from muster.tasks.common.labels import losses, metrics, pictures
-from muster.tasks.common.labels.losses import ClassWeights, label_vector, split_auxiliary
+from muster.tasks.common.labels.losses import BY_COUNTS, ClassWeights, label_vector, split_auxiliary
 from muster.tasks.common.labels.metrics import SINGLE_LABEL_SCORES, Goals
 from muster.tasks.common.transforms import colour, crops, lists, mixing, randaugment, spatial
 from muster.tasks.common.transforms.crops import CropFraction
@@ -130,7 +130,7 @@ class Classification(StandardTask):
         if self.shift and self.shift >= min(spec.input_shape[:2]):
             raise ConfigError(f"task.shift={self.shift}: the images are {spec.input_shape[:2]}.")
         counts = facts.class_counts
-        if self.class_weights == "balanced" and counts is None:
+        if self.class_weights in BY_COUNTS and counts is None:
             train, classes = splits.get("train", first_split), len(spec.classes)
             vectors = (label_vector(train[i]["label"], classes) for i in range(len(train)))
             counts = sum(vectors, np.zeros(classes)).tolist()

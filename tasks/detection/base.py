@@ -21,7 +21,7 @@ from muster.data.structures.masks import stuff_classes, thing_classes
 from muster.data.tf_dataset import TFDataAdapter
 from muster.tasks.common import losses
 from muster.tasks.common.base import StandardTask
-from muster.tasks.common.labels.losses import ClassWeights, weights_by_class
+from muster.tasks.common.labels.losses import BY_COUNTS, ClassWeights, weights_by_class
 from muster.tasks.common.metrics import refuse_built_in
 from muster.tasks.common.transforms import lists, spatial
 from muster.tasks.detection import boxes, metrics, transforming, visualization
@@ -87,7 +87,7 @@ class ObjectTask(StandardTask):
                 ", so recall cannot reach 1. Training and the ground truth keep all of them."
             )
         spec = Facts(max_objects=max_objects).add_to(spec)
-        if self.object_weights == "balanced" and Facts.of(spec).class_counts is None:
+        if self.object_weights in BY_COUNTS and Facts.of(spec).class_counts is None:
             train = splits.get("train") or next(iter(splits.values()))
             truths = (GroundTruth.of(train[index]) for index in range(len(train)))
             labels = np.concatenate([truth.labels[truth.is_instance(spec)] for truth in truths])

@@ -31,7 +31,12 @@ from muster.bounds import NonNegative
 from muster.tasks.common import label_maps, losses, tiles
 from muster.tasks.common.base import StandardTask
 from muster.tasks.common.label_maps import size_of
-from muster.tasks.common.labels.losses import ClassWeights, are_probabilities, weights_by_class
+from muster.tasks.common.labels.losses import (
+    BY_COUNTS,
+    ClassWeights,
+    are_probabilities,
+    weights_by_class,
+)
 from muster.tasks.common.metrics import refuse_built_in
 from muster.tasks.common.transforms import spatial
 from muster.tasks.semantic.metrics import MeanIoU
@@ -55,7 +60,8 @@ class Semantic(StandardTask):
         flip: Random horizontal flips in training. `auto` is true, except for the digit scenes.
         scale_jitter: The range of the random scale factor in training, with a random crop.
         class_weights: Loss weights by class name; other classes get 1. `balanced` weights each
-            class by the inverse of its share of the training pixels.
+            class by the inverse of its share of the training pixels, and `sqrt_balanced` by the
+            square root of that.
         dice_weight: Weight of a Dice loss for each class, beside `task.loss`.
         tile_size: For large images: train on random crops, and predict on sliding windows, whose
             longer side is this many of the image's pixels. Each is resized to the model's input.
@@ -88,7 +94,7 @@ class Semantic(StandardTask):
                 "task=semantic needs an `image` and a `mask` in each example, a shape (height, "
                 f"width, 3), and two or more classes. The data has {list(spec.classes)}."
             )
-        if self.class_weights != "balanced" or Facts.of(spec).class_counts:
+        if self.class_weights not in BY_COUNTS or Facts.of(spec).class_counts:
             return spec
         masks = (
             label_maps.read(train[i], spec) for i in range(0, len(train), len(train) // 1000 + 1)

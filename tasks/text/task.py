@@ -32,7 +32,7 @@ from muster.models.pretrained import Source
 from muster.tasks.common import losses as chosen
 from muster.tasks.common import metrics as added
 from muster.tasks.common.labels import losses, metrics, pictures
-from muster.tasks.common.labels.losses import ClassWeights, label_vector
+from muster.tasks.common.labels.losses import BY_COUNTS, ClassWeights, label_vector
 from muster.tasks.common.tokens import tokenizer as tokens
 
 INPUTS = ("input_ids", "token_type_ids", "attention_mask")
@@ -103,7 +103,7 @@ class Text(Task):
                 "%s texts are truncated to task.max_length=%d tokens. The longest has %d.",
                 *(" and ".join(counts), self.max_length, max(x.max() for x in lengths.values())),
             )
-        if self.class_weights == "balanced":
+        if self.class_weights in BY_COUNTS:
             vectors = (
                 label_vector(first[i]["label"], len(spec.classes)) for i in range(len(first))
             )

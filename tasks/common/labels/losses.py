@@ -12,7 +12,8 @@ from muster.bounds import NonNegative
 from muster.tasks.common.keras_internals import is_softmax_or_sigmoid
 from muster.tasks.common.losses import compute
 
-ClassWeights = dict[str, NonNegative] | Literal["balanced"] | None
+ClassWeights = dict[str, NonNegative] | Literal["balanced", "sqrt_balanced"] | None
+BY_COUNTS = ("balanced", "sqrt_balanced")
 
 
 def label_vector(label: Any, classes: int) -> np.ndarray:
@@ -103,9 +104,11 @@ def mixed_loss(batch: Batch, loss: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tenso
 
 def weights_by_class(setting: ClassWeights, spec: DataSpec) -> list[float] | None:
     """Returns the weights that `task.class_weights` gives to the classes, in order."""
-    if setting == "balanced":
+    if setting in BY_COUNTS:
         counts = np.maximum(np.asarray(Facts.of(spec).class_counts), 1)
-        return list((counts.mean() / counts).tolist())
+        if setting == "balanced":
+            return list((counts.mean() / counts).tolist())
+        return list((counts.sum() / np.sqrt(counts).sum() / np.sqrt(counts)).tolist())
     for name in setting or ():
         if name not in spec.classes:
             raise ConfigError(
