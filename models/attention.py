@@ -50,8 +50,12 @@ def _learned_class() -> type:
             self.function, self.shapes, self.initializer = function, shapes, initializer
 
         def build(self, _: tf.TensorShape) -> None:
+            # One instance would give every variable the same random numbers.
+            config = keras.initializers.serialize(keras.initializers.get(self.initializer))
             self.values = {
-                name: self.add_weight(name, tuple(shape), initializer=self.initializer)
+                name: self.add_weight(
+                    name, tuple(shape), initializer=keras.initializers.get(config)
+                )
                 for name, shape in self.shapes.items()
             }
 
