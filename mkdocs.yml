@@ -30,6 +30,7 @@ nav:
       - guides/runs.md
       - guides/compare.md
       - guides/lineage.md
+      - guides/analysis.md
       - guides/predict.md
       - guides/export.md
   - Extending:

@@ -120,3 +120,23 @@ def score_exports(run_dir: Path, formats: Sequence[str], scratch: Path) -> list[
     import held_out
 
     return [held_out.scored_outside([held_out.job(run_dir, x)], scratch)[0] for x in formats]
+
+
+def time_exports(run_dir: Path, names: Sequence[str], photo: Path) -> dict[str, list[float]]:
+    """Returns five interleaved timings in milliseconds, each the mean of ten calls on a photo."""
+    import timeit
+    from functools import partial
+
+    import numpy as np
+    from PIL import Image
+
+    from muster.inference.formats.onnx_file import Onnx
+    from muster.inference.formats.saved_model import SavedModel
+
+    pixels, calls = np.asarray(Image.open(photo).convert("RGB"))[None], {}
+    for name in names:
+        kind, signature = (SavedModel, "pixels") if name == "savedmodel" else (Onnx, "")
+        calls[name] = partial(kind().load(run_dir / "export" / name, signature), pixels=pixels)
+        calls[name]()
+    rounds = [[100 * timeit.timeit(call, number=10) for call in calls.values()] for _ in range(5)]
+    return dict(zip(names, np.transpose(rounds).tolist(), strict=True))

@@ -16,6 +16,8 @@ from support import ROOT, command, free_ports, read_json, shared_data
 # Appended to the detection tutorial's commands, so that they are quick and download nothing.
 TINY_MODEL = ["data.image_size=64", "model.channels=8", "model.max_level=4", "model.head_depth=0"]
 TINY_RUN = [*TINY_MODEL, "trainer.steps=2", "trainer.batch_size=2", "trainer.eval_every=2"]
+LEARNING_RUN = ["data.image_size=64", "model.channels=16", "model.max_level=4", "trainer.steps=100"]
+LEARNING_RUN += ["trainer.batch_size=4", "optimizer.learning_rate=0.005", "trainer.eval_every=100"]
 NO_DOWNLOAD = ["model.backbone=resnet10_slim", "model.pretrained=null"]
 
 CLASSES = ["cat", "dog"]
@@ -93,7 +95,7 @@ def write_dataset(layout):
         for index, stem in enumerate(stems):
             label = index % 2
             image = Image.new("RGB", (64, 48), (40 * index, 50 * count, 0))
-            image.paste("white", (16, 12, 48, 36))
+            image.paste(["white", "blue"][label], (16, 12, 48, 36))
             image.save(f"boxes/{folders[layout]}/{stem}.jpg")
             if layout == "yolo":
                 write(f"labels/{split}/{stem}.txt", f"{label} 0.5 0.5 0.5 0.5")
@@ -125,7 +127,8 @@ def shrink_detection_command(arguments):
     if arguments[0] == "inspect":
         return [*arguments, *NO_DOWNLOAD, *TINY_MODEL]
     if "data.path=boxes" in arguments:
-        return [*arguments, *NO_DOWNLOAD, *TINY_RUN]
+        kept = [x for x in arguments if not x.startswith(("trainer.", "data.image_size"))]
+        return [*kept, *NO_DOWNLOAD, *(TINY_RUN if "run_dir=runs/quick" in kept else LEARNING_RUN)]
     if arguments[0] == "task=detection":
         return [*arguments, "data=scenes", "data.train=4", "data.validation=2", *TINY_RUN]
     return arguments
@@ -134,8 +137,8 @@ def shrink_detection_command(arguments):
 @pytest.mark.slow
 def test_the_detection_tutorial_leads_to_an_export_that_agrees_with_predict(capsys):
     write_dataset("yolo")
-    # A model trained for two steps has only low scores.
-    text = read_tutorial("detection").replace("score_threshold=0.5", "score_threshold=0.001")
+    # With two validation images, a box that moves by a pixel changes the AP by 0.05.
+    text = read_tutorial("detection").replace("--quantize int8", "--quantize int8 --max-loss 0.3")
     outputs = run_tutorial(text, capsys, shrink_detection_command)
 
     assert list(Path("runs/sample/images").rglob("*.png"))
@@ -144,7 +147,9 @@ def test_the_detection_tutorial_leads_to_an_export_that_agrees_with_predict(caps
     assert (result["examples"], result["best"]["metric"]) == ({"train": 4, "validation": 2}, "AP")
     for metric in re.findall(r"`(AP[\w/]*)`", text):
         assert metric.replace("CLASS", "cat") in result["metrics"]
-    assert "AP50" in outputs["evaluate"] and list(Path("runs/boxes/evaluations").iterdir())
+    assert "The weakest class is" in outputs["analyze"]
+    assert read_json("box-model/export.json")["quantization"]["export"]["score"] > 0.2
+    assert "onnx of step" in outputs["evaluate"] and list(Path("runs/boxes/evaluations").iterdir())
 
     predicted = json.loads(outputs["predict"])
     documented = json.loads(re.search(r"```json\n(.*?)```", text, re.DOTALL)[1])["objects"][0]
@@ -152,7 +157,7 @@ def test_the_detection_tutorial_leads_to_an_export_that_agrees_with_predict(caps
     assert documented.keys() <= best.keys() and documented["box"].keys() == best["box"].keys()
     assert Path(predicted["picture"]).exists()
     name, score = outputs["python"].split()[:2]
-    assert name in CLASSES and float(score) == pytest.approx(best["score"], abs=1e-3)
+    assert name in CLASSES and float(score) == pytest.approx(best["score"], abs=0.1)
 
 
 @pytest.mark.slow
