@@ -75,7 +75,8 @@ def _read_record(folder: Path) -> dict[str, Any]:
 
 def _find_task(run: RunFolder, record: dict[str, Any], folder: Path) -> TaskName:
     recorded = run.config()
-    for name, section in (recorded.get("tasks") or {None: recorded}).items():
+    sections: dict[TaskName, Any] = recorded.get("tasks") or {None: recorded}
+    for name, section in sections.items():
         is_same = section["task"]["name"] == record["task"]["name"]
         is_same &= list(run.data(name).spec.classes) == record["classes"]
         if is_same and record.get("task_name", name) == name:

@@ -7,7 +7,7 @@ import math
 import os
 import shutil
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -142,7 +142,7 @@ class VocWriter(LabelWriter):
         storage.write_atomic(self._folder / "Annotations" / f"{image.stem}.xml", content)
 
 
-WRITERS = {"coco": CocoWriter, "yolo": YoloWriter, "voc": VocWriter}
+WRITERS: Mapping[str, Callable[..., LabelWriter]] = {"coco": CocoWriter, "yolo": YoloWriter, "voc": VocWriter}
 
 
 def _add_elements(parent: ElementTree.Element, fields: Mapping[str, Any]) -> None:

@@ -152,7 +152,8 @@ def _trace_lineage(runs: Sequence[RunSummary], lineage: Lineage) -> list[tuple[A
 def _link_analyses(runs: Sequence[RunSummary], folder: Path) -> list[tuple[str, str]]:
     """Returns the text and the relative URL of each page that `muster analyze` has written."""
     shown = runs[:_MAX_RUNS_WITH_CURVES]
-    roots = [x.path for x in (*compare.list_sweeps(shown), *shown) if "://" not in x.path]
+    paths = [sweep.path for sweep in compare.list_sweeps(shown)] + [run.path for run in shown]
+    roots = [path for path in paths if "://" not in path]
     return [
         (
             f"{Path(root).absolute().name}: {page.parent.name}",

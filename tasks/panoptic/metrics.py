@@ -93,7 +93,7 @@ class PanopticMetrics(MaskAP):
         self._overlaps.append((both, labelled.sum(axis=1) + without_void.sum(axis=0) - both))
 
     def result(self) -> dict[str, float | None]:
-        intersection, union = np.sum(self._overlaps or [np.zeros((2, 1))], axis=0)
+        intersection, union = np.sum(self._overlaps or [(np.zeros(1), np.zeros(1))], axis=0)
         mean_iou = mean_or_none(intersection[union > 0] / union[union > 0])
         return self._quality.result() | {"mean_iou": mean_iou} | super().result()
 

@@ -118,7 +118,7 @@ class TableEncoding:
         if not self.target_mean:
             return values
         values = tf.reshape(values, [-1, len(self.target_mean)])
-        return values * np.float32(self.target_std) + np.float32(self.target_mean)
+        return values * np.array(self.target_std, np.float32) + np.array(self.target_mean, np.float32)
 
 
 def _learn(train: Examples, spec: DataSpec) -> TableEncoding:
@@ -128,7 +128,7 @@ def _learn(train: Examples, spec: DataSpec) -> TableEncoding:
     for column in zip(*(row[CATEGORIES] for row in rows), strict=True):
         counts = sorted((-count, name) for name, count in Counter(column).items() if count > 1)
         vocabularies.append(sorted(name for _, name in counts[:_MAX_CATEGORIES]))
-    targets = np.ma.array([() if spec.classes else row["label"] for row in rows], float)
+    targets: Any = np.ma.array([() if spec.classes else row["label"] for row in rows], float)
     flagged = np.flatnonzero(np.ma.getmaskarray(numbers).any(axis=0)).tolist()
     columns = spec.facts[FACT]
     return TableEncoding(

@@ -104,7 +104,7 @@ def mixed_loss(batch: Batch, loss: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tenso
 
 def weights_by_class(setting: ClassWeights, spec: DataSpec) -> list[float] | None:
     """Returns the weights that `task.class_weights` gives to the classes, in order."""
-    if setting in BY_COUNTS:
+    if isinstance(setting, str):
         counts = np.maximum(np.asarray(Facts.of(spec).class_counts), 1)
         if setting == "balanced":
             return list((counts.mean() / counts).tolist())
