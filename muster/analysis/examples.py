@@ -61,7 +61,9 @@ def show_example(pool: Pool, row: int) -> dict[str, Any]:
     if isinstance(main, PixelConfusions) and row in main.mapped:
         maps = main.maps[main.mapped.tolist().index(row)].astype(int) - 1
         photo = photo or Image.new("RGB", maps.shape[:0:-1], "grey")
-        photo = Image.fromarray(np.hstack([np.asarray(x) for x in _draw_maps(photo, *maps, spec=pool.spec)]))
+        photo = Image.fromarray(
+            np.hstack([np.asarray(x) for x in _draw_maps(photo, *maps, spec=pool.spec)])
+        )
         shown["mapped"] = True
     if photo:
         photo.save(content := io.BytesIO(), "JPEG", quality=75 if max(photo.size) > 96 else 95)

@@ -142,7 +142,11 @@ class VocWriter(LabelWriter):
         storage.write_atomic(self._folder / "Annotations" / f"{image.stem}.xml", content)
 
 
-WRITERS: Mapping[str, Callable[..., LabelWriter]] = {"coco": CocoWriter, "yolo": YoloWriter, "voc": VocWriter}
+WRITERS: Mapping[str, Callable[..., LabelWriter]] = {
+    "coco": CocoWriter,
+    "yolo": YoloWriter,
+    "voc": VocWriter,
+}
 
 
 def _add_elements(parent: ElementTree.Element, fields: Mapping[str, Any]) -> None:

@@ -97,7 +97,9 @@ def _draw_tile(prepared: Example, spec: DataSpec) -> Image.Image | None:
     tile = image.resize(size, Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BILINEAR)
     if values.ndim == 3 and prepared.keys() >= {"boxes", "labels"}:
         draw_targets(tile, prepared, spec)
-    elif values.ndim == 3 and np.shape(prepared.get("mask")) == values.shape[:2] and spec.classes:
+    elif (
+        values.ndim == 3 and np.shape(prepared.get("mask", ())) == values.shape[:2] and spec.classes
+    ):
         return draw_label_map(tile, prepared["mask"], spec)
     return tile
 

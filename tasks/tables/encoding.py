@@ -118,7 +118,9 @@ class TableEncoding:
         if not self.target_mean:
             return values
         values = tf.reshape(values, [-1, len(self.target_mean)])
-        return values * np.array(self.target_std, np.float32) + np.array(self.target_mean, np.float32)
+        return values * np.array(self.target_std, np.float32) + np.array(
+            self.target_mean, np.float32
+        )
 
 
 def _learn(train: Examples, spec: DataSpec) -> TableEncoding:

@@ -89,7 +89,7 @@ class Text(Task):
                 "task=text needs two or more classes, and a `text` and a `label` in each example."
             )
         definition = self._find_tokenizer(spec, first)
-        facts = {"tokenizer": definition, "tokenizer_source": self.tokenizer}
+        facts: dict[str, Any] = {"tokenizer": definition, "tokenizer_source": self.tokenizer}
         size, is_pair = (
             tokens.compile_tokenizer(definition).get_vocab_size(),
             "text_pair" in first[0],

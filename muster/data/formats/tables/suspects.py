@@ -70,4 +70,6 @@ def _gives_away(codes: np.ndarray, labels: np.ndarray, *, is_ordered: bool) -> b
     if labels.dtype.kind == "f":
         return bool(((steps**2).mean(0) < _MAX_UNEXPLAINED * (by_chance**2).mean(0)).any())
     boundaries = (len(np.unique(labels)) - 1) * is_ordered
-    return np.count_nonzero(steps) - boundaries < _MAX_UNEXPLAINED * np.count_nonzero(by_chance)
+    return bool(
+        np.count_nonzero(steps) - boundaries < _MAX_UNEXPLAINED * np.count_nonzero(by_chance)
+    )
