@@ -110,7 +110,11 @@ class Analysis:
             "split": pool.split,
             "examples": self.main.examples,
             "kind": self.kind,
-            "metrics": {name: x for name, x in pool.metrics.items() if "/" not in name},
+            "metrics": {
+                name: x
+                for name, x in pool.metrics.items()
+                if "/" not in name.removeprefix("unseen/")
+            },
         }
         if isinstance(self.main, PredictedValues):
             found["residuals"] = _describe_residuals(self.main)
@@ -232,7 +236,6 @@ class Analysis:
             by_class[self.classes[label]] = {
                 "errors": dict(zip(tide.KINDS, counts.tolist(), strict=True)),
                 "median_side": float(np.sqrt(np.median(x.object_areas[own]))),
-                "found_at_any_score": int(np.isin(np.flatnonzero(own), x.matches).sum()),
             }
         objects = (each for each in self.pool.kinds if isinstance(each, DetectedObjects))
         lost = {each.compared: tide.break_down(each, len(self.classes)) for each in objects}

@@ -32,14 +32,18 @@ _HEADLINES = (
 )
 _UNITS = {"boxes": "objects", "masks": "objects", "pixels": "pixels"}
 _FEW = 10
+_LOW_RECALL = 0.75
 _MISCALIBRATED = 0.05
 
 
-def write_sentences(found: Findings) -> list[str]:
+def write_sentences(found: Findings, *, is_learnt: bool) -> list[str]:
+    """`is_learnt` says that these are the run's own training examples."""
     parts = [_describe_scores, _describe_residuals]
     if found["kind"] != "values":
         parts[1:] = _describe_weakest, _describe_lost_ap, _describe_confusion, _describe_scoring
-    return [line for part in (*parts, _describe_mistakes) for line in part(found)]
+    advice = "It has learnt these labels, wrong ones too. A sweep with data.folds=5 finds more."
+    lines = [line for part in (*parts, _describe_mistakes) for line in part(found)]
+    return lines + [advice] * is_learnt
 
 
 def name_example(identity: Mapping[str, Any]) -> str:
@@ -52,6 +56,9 @@ def _describe_scores(found: Findings) -> Iterator[str]:
     if (folds := len(found["runs"])) > 1:
         where = f"{found['examples']:,} out-of-fold predictions from {folds} folds"
     yield f"On {where}, {', '.join(scores)}." if scores else f"This is about {where}."
+    unseen = ((k, found["metrics"].get(f"unseen/{k}")) for k in _HEADLINES)
+    if scores := [f"{name} is {x:.3f}" for name, x in unseen if x is not None]:
+        yield f"Without those that it was trained on, {', '.join(scores)}."
     if point := found.get("operating_point"):
         low, high = (f"{bound(point['thresholds'].values()):.3f}" for bound in (min, max))
         at = f"a threshold of {low}" if low == high else f"thresholds from {low} to {high}"
@@ -61,7 +68,7 @@ def _describe_scores(found: Findings) -> Iterator[str]:
 
 def _describe_weakest(found: Findings) -> Iterator[str]:
     classes = [row for row in found["classes"] if row["support"]]
-    weakest = min(classes, key=lambda row: (row["f1"], -row["support"]), default=None)
+    weakest = min(classes, key=lambda row: (row["f1"], row.get("ap") or 0), default=None)
     if not weakest or weakest["f1"] == 1:
         return
     name, unit, support = (
@@ -81,17 +88,20 @@ def _describe_weakest(found: Findings) -> Iterator[str]:
         cause = f"it is predicted for {cell['count']:,} of the {unit} of {cell['truth']}"
     lead = f"The weakest class is {name}, with" if classes[1:] else f"{name} has"
     yield f"{lead} an F1 of {weakest['f1']:.3f}: {cause}."
-    yield from _explain_objects(found, name, support)
+    if weakest["recall"] < _LOW_RECALL:
+        yield from _explain_small_objects(found, name)
+    if found["operating_point"] and weakest["recall"] < (weakest.get("ap") or 0) - 0.25:
+        yield f"With an AP of {weakest['ap']:.3f}, it only scores low. Try --threshold class_f1."
     counts = [row["training_examples"] for row in classes if "training_examples" in row]
     if counts and 3 * (own_count := weakest.get("training_examples", 1e99)) <= max(counts):
         yield f"It is rare in training: {own_count:,.0f}, against up to {max(counts):,.0f}."
     if support < _FEW:
         yield f"With so few {unit}, that F1 is uncertain."
     if others := [row["class"] for row in classes if row is not weakest and not row["f1"]]:
-        yield f"Nothing of {truncate_list(others)} is found either."
+        yield f"These also have an F1 of 0: {truncate_list(others)}."
 
 
-def _explain_objects(found: Findings, name: str, support: int) -> Iterator[str]:
+def _explain_small_objects(found: Findings, name: str) -> Iterator[str]:
     if not (own := found.get("objects", {}).get(name)):
         return
     others = [x["median_side"] for key, x in found["objects"].items() if key != name]
@@ -100,8 +110,6 @@ def _explain_objects(found: Findings, name: str, support: int) -> Iterator[str]:
             f"Its objects are small: {own['median_side']:.0f} pixels on a side, against "
             f"{median(others):.0f} for the other classes. A larger input or tiles may help."
         )
-    if (below := own["found_at_any_score"] - support + own["errors"]["missed"]) > support / 4:
-        yield f"{below:,} of them {_be(below)} found, but below the threshold. Try class_f1."
 
 
 def _describe_lost_ap(found: Findings) -> Iterator[str]:
@@ -142,25 +150,31 @@ def _describe_residuals(found: Findings) -> Iterator[str]:
     for x in ranked[:3]:
         (low, high), thirds = x["interval_90"], x["mae_by_third"]
         yield (
-            f"Output {x['output']} is off by {x['mae']:.4g} on average, and 90% of its residuals "
-            f"lie between {low:.4g} and {high:.4g}."
+            f"Output {x['output']} has an MAE of {_format(x['mae'])} and an RMSE of "
+            f"{_format(x['rmse'])}. For 90% of the examples, the prediction less the label lies "
+            f"between {_format(low)} and {_format(high)}."
         )
         if abs(x["mean"]) > 3 * x["rmse"] / found["examples"] ** 0.5:
-            yield f"It is biased: {abs(x['mean']):.4g} too {'high' if x['mean'] > 0 else 'low'}."
+            side = "high" if x["mean"] > 0 else "low"
+            yield f"It is biased: {_format(abs(x['mean']))} too {side}."
         if found["examples"] >= 3 * _FEW and max(thirds[::2]) > 1.5 * min(thirds[::2]):
             yield (
-                f"Its mean error is {thirds[0]:.4g} in the lowest third of the predictions, and "
-                f"{thirds[-1]:.4g} in the highest."
+                f"Its mean error is {_format(thirds[0])} in the lowest third of the predictions, "
+                f"and {_format(thirds[-1])} in the highest."
             )
 
 
 def _describe_mistakes(found: Findings) -> Iterator[str]:
-    count = found["likely_mistakes"]
-    labels = {0: "no label", 1: "1 label"}.get(count, f"{count:,} labels")
-    lead = f", most of all in {name_example(found['label_mistakes'][0])}" if count else ""
-    yield f"The model confidently disagrees with {labels}{lead}."
-    if found["split"] == "train":
-        yield "It has learnt these labels, wrong ones too. A sweep with data.folds=5 finds more."
+    if not (count := found["likely_mistakes"]):
+        yield "No label looks mistaken."
+        return
+    first = name_example(found["label_mistakes"][0])
+    labels = f"1 label, in {first}" if count == 1 else f"{count:,} labels, most of all in {first}"
+    yield f"The model confidently disagrees with {labels}."
+
+
+def _format(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def _be(count: int) -> str:

@@ -27,12 +27,16 @@ def parse(setting: str | float) -> Goal:
         raise ConfigError(f"--threshold {setting}: {error}.") from None
 
 
+def refuse(setting: str | float) -> ConfigError:
+    return ConfigError(f"--threshold {setting}: only classifiers and detectors take a threshold.")
+
+
 def resolve(setting: str | float, classes: Sequence[str], find: Callable[[], Pool]) -> list[float]:
     """Returns a threshold for each class. `find` gives the validation predictions, if needed."""
     if (goal := parse(setting)).metric == "fixed":
         return [goal.value] * len(classes)
     if not (traced := curves.trace_curves(find().kinds[0], len(classes))):
-        raise ConfigError(f"--threshold {setting}: this run predicts no classes with scores.")
+        raise refuse(setting)
     pooled, by_class = traced
     chosen = curves.choose_thresholds(pooled, by_class, goal)
     pairs = list(zip(classes, by_class, chosen, strict=True))
@@ -40,7 +44,10 @@ def resolve(setting: str | float, classes: Sequence[str], find: Callable[[], Poo
     overall = pooled.find_threshold(goal)
     if goal.by_class and unreached and goal.metric != "f1":
         limits = truncate_list(f"{name} ({_describe_limit(x, goal)})" for name, x in unreached)
-        raise ConfigError(f"--threshold {setting}: on the validation data, not for {limits}.")
+        raise ConfigError(
+            f"--threshold {setting}: on the validation data, this is out of reach for {limits}. "
+            "Use a lower goal, or class_f1."
+        )
     if overall is None and None in chosen:
         raise ConfigError(
             f"--threshold {setting}: no threshold gives that on the validation data "

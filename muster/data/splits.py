@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -44,7 +44,8 @@ def split_or_train(split: str | None) -> str:
 class ArrayDataset:
     """A dataset backed by a dict of arrays, whose first axis runs over the examples."""
 
-    def __init__(self, arrays: Mapping[str, Any]) -> None:
+    def __init__(self, arrays: Mapping[str, Any], locations: Sequence[str] = ()) -> None:
+        self.locations = locations
         self.arrays = {name: np.asarray(array) for name, array in arrays.items()}
         lengths = {name: len(a) if a.ndim else None for name, a in self.arrays.items()}
         if len(set(lengths.values())) != 1 or None in lengths.values():
@@ -55,6 +56,13 @@ class ArrayDataset:
 
     def __getitem__(self, index: int) -> Example:
         return {name: array[index] for name, array in self.arrays.items()}
+
+
+class LocatedRows(list[Example]):
+    """Examples with `locations`: each one's file and line. An ArrayDataset may have those too."""
+
+    def __init__(self) -> None:
+        self.locations: list[str] = []
 
 
 class ClassIndexed(ABC):

@@ -186,7 +186,7 @@ def load_split(
     if not changed and not same_data:
         log.warning("The data has changed since the run began.")
     if same_data or not changed or changed & ({*HOLDOUT_KEYS} - {*config.data.entry.own}):
-        splits = data_sources.hold_out(config, splitter)
+        splits = data_sources.hold_out(config, splitter, explains=reports)
     if split is None:
         split = next(name for name in ("validation", "test", *splits) if name in splits)
     name = split if split in splits else infer_split(split)

@@ -213,7 +213,7 @@ def _sample_validation(predictor: Predictor) -> list[Example]:
         check_data_files(config)
         source = data_sources.read(config, spec := predictor.serving.spec)
         _, splitter = data_sources.standardise(config, source, spec)
-        held = data_sources.hold_out(config, splitter)["validation"]
+        held = data_sources.hold_out(config, splitter, explains=False)["validation"]
     except (MusterError, OSError, ValueError) as error:
         log.warning(
             "The run's data cannot be read (%s), so the export is checked on made-up inputs. "

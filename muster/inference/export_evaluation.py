@@ -26,6 +26,7 @@ def evaluate_export(
     run: RunFolder, folder: Path, split: str | None, overrides: Sequence[str]
 ) -> dict[str, Any]:
     """The run supplies the data and the metrics, and the export its own task settings."""
+    folder = folder.parent if folder.is_file() else folder
     record = _read_record(folder)
     recorded = run.config()
     task = _find_task(run, record, folder)
@@ -66,7 +67,7 @@ def _read_record(folder: Path) -> dict[str, Any]:
     if not (path := folder / export_folder.MARKER).is_file():
         inner = sorted(str(x.parent) for x in folder.glob(f"*/{export_folder.MARKER}"))
         hint = f" Name one such as {inner[-1]}." if inner else ""
-        raise ConfigError(f"--export {folder}: this is no folder from `muster export`.{hint}")
+        raise ConfigError(f"--export {folder}: `muster export` did not write this.{hint}")
     record = read_versioned_json(path)
     if missing := {"kind", "task", "step", "weights_sha256", "classes"} - record.keys():
         raise DataError(f"{path} is damaged: it has no {min(missing)!r}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import logging
 import math
 import os
 import shutil
@@ -38,6 +39,7 @@ class LabelWriter(abc.ABC):
     def __init__(self, folder: str, spec: DataSpec, force: bool) -> None:
         self._folder, self._spec = Path(os.path.abspath(os.path.expanduser(folder))), spec
         self._classes, self._used = list(thing_classes(spec)), Counter[str]()
+        self._objects = 0
         if self._folder.is_file():
             raise ConfigError(f"--labels {folder}: this is a file. Name a folder.")
         check_output(self._folder, f"--labels {folder}", lambda _: False, force=force)
@@ -58,12 +60,15 @@ class LabelWriter(abc.ABC):
             elif not (target.exists() and target.samefile(file)):
                 shutil.copyfile(file, target)
             boxes = (x for x in line["objects"] if min(to_coco_object(x)["bbox"][2:]) >= 1)
-            self._add(target, {**line, "objects": list(boxes)})
+            self._add(target, line := {**line, "objects": list(boxes)})
+        self._objects += len(line["objects"])
 
     def close(self) -> None:
         with explain_write_errors("--labels", str(self._folder)):
             if self._used:
                 self._finish()
+        counts = f"{self._used.total():,} images with {self._objects:,} objects"
+        logging.getLogger("muster").info("Wrote %s to %s.", counts, self._folder)
 
     @abc.abstractmethod
     def _add(self, image: Path, line: Line) -> None: ...

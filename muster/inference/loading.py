@@ -111,7 +111,7 @@ def _choose_thresholds(
     folder, task = inference.folder, inference.task
     classes = folder.data(task).spec.classes
     if not (inference.serving_class.takes_thresholds and classes):
-        raise ConfigError(f"--threshold {setting}: this run's predictions have no threshold.")
+        raise thresholds.refuse(setting)
 
     def compose() -> RunConfig:
         return Composer(recorded=folder.config()).compose(["strategy=one_device", *overrides]).run

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from muster import DataError, Example, Outputs, Serving, Signature, Tensors, tf, to_json_value
+from muster import (
+    DataError,
+    Example,
+    Outputs,
+    Serving,
+    Signature,
+    Tensors,
+    tf,
+    to_json_value,
+    truncate_list,
+)
 from muster.tasks.common.labels.serving import LabelServing, to_probabilities
 from muster.tasks.tables.encoding import find as find_encoding
 from muster.tasks.tables.sources import CATEGORIES, FACT, NUMBERS, SUFFIXES, read_rows
@@ -29,6 +40,7 @@ class TableServing(LabelServing):
 
     def read(self, source: Any) -> Example | Sequence[Example | DataError]:
         rows = read_rows(source, self.spec)
+        self._note_unknown([row for row in rows if isinstance(row, Mapping)])
         if isinstance(source, Mapping) and isinstance(rows[0], DataError):
             raise rows[0]
         return rows[0] if isinstance(source, Mapping) and isinstance(rows[0], Mapping) else rows
@@ -74,6 +86,14 @@ class TableServing(LabelServing):
         types = [tf.float64] * count + [tf.string] * len(encoding.vocabularies)
         inputs = {name: tf.TensorSpec([], x) for name, x in zip(names, types, strict=True)}
         return {"serving_default": Signature(inputs, prepare, feed)}
+
+    def _note_unknown(self, rows: Sequence[Example]) -> None:
+        titles, known = self.spec.facts[FACT]["categories"], find_encoding(self.spec).vocabularies
+        for column, (title, names) in enumerate(zip(titles, known, strict=True)):
+            if new := sorted({row[CATEGORIES][column] for row in rows} - {"", *names}):
+                logging.getLogger("muster").warning(
+                    "%s: the model has not learnt %s.", title, truncate_list(map(repr, new))
+                )
 
     def trials(self, examples: Sequence[Example], scratch: Path) -> Sequence[Example]:
         blank = self.blank()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from muster import Example, Outputs, Signature, Tensors, tf
+from muster import DataError, Example, Outputs, Signature, Tensors, tf
 from muster.tasks.common.labels.serving import LabelServing
 from muster.tasks.common.tokens import graph
 from muster.tasks.text.sources import SUFFIXES, read_texts
@@ -32,7 +32,7 @@ class TextServing(LabelServing, task=Text):
     def blank(self) -> Example:
         return {**dict.fromkeys(self._fields, "a"), "label": 0}
 
-    def read(self, source: Any) -> Example | Sequence[Example]:
+    def read(self, source: Any) -> Example | Sequence[Example | DataError]:
         titles = self.data.get("text") or self.spec.facts.get("text_columns", ())
         return read_texts(source, titles, len(self._fields))
 

@@ -14,6 +14,8 @@ from muster.data.synthetic import requests
 
 SUFFIXES = (*files.SUFFIXES, ".txt")
 
+_EMPTY = "the text is empty"
+
 
 @register.data
 def texts(
@@ -41,7 +43,9 @@ def texts(
     return Data(DataSpec((), requests.CLASSES), splits, "made-up requests", "requests-1")
 
 
-def read_texts(source: object, titles: Sequence[str] | str, count: int) -> Example | list[Example]:
+def read_texts(
+    source: object, titles: Sequence[str] | str, count: int
+) -> Example | list[Example | DataError]:
     """Reads `count` texts an example, from a file, a `str`, a dict or a DataFrame."""
     if isinstance(source, Path) and source.suffix.lower() not in files.SUFFIXES:
         source = read_text(source)
@@ -56,7 +60,9 @@ def read_texts(source: object, titles: Sequence[str] | str, count: int) -> Examp
         raise DataError(f"the model takes {count} text(s) an example, and this has {len(found)}")
     rows = zip(*(map(reader.to_plain_text, table.columns[title]) for title in found), strict=True)
     examples: list[Example] = [dict(zip(reader.FIELDS, row, strict=False)) for row in rows]
-    return examples[0] if is_single else examples
+    if is_single and not examples[0]["text"]:
+        raise DataError(_EMPTY)
+    return examples[0] if is_single else [x if x["text"] else DataError(_EMPTY) for x in examples]
 
 
 def _as_list(titles: Sequence[str] | str | None) -> list[str]:

@@ -138,6 +138,7 @@ def test_folds_are_pooled_and_find_changed_labels(in_process, capsys):
     assert sorted(int(x["index"]) for x in mistakes if x["likely"] == "1") == changed
     assert sorted(int(x["index"]) for x in mistakes) == list(range(200))
     first = mistakes[0]
+    assert first["file"] == f"t.csv, line {int(first['index']) + 2}"
     assert first["input"].startswith(f"'=size: {round(sizes[int(first['index'])], 3)}")
     assert {first["label"], first["suggested"]} == {"'=1+1", "<b>"}
     assert "pools only" in refused(capsys, "analyze", "cv", "--split", "train")
@@ -154,7 +155,7 @@ def test_residuals_are_in_the_targets_units(capsys):
     assert [found[k] for k in ("mae", "rmse")] == pytest.approx(
         [result["metrics"][k] for k in ("mae", "rmse")]
     )
-    assert "no threshold" in refused(capsys, "analyze", result["run_dir"], "--threshold", "f1")
+    assert "only classifiers" in refused(capsys, "analyze", result["run_dir"], "--threshold", "f1")
 
 
 def test_pixel_counts_give_the_runs_iou(capsys):

@@ -103,7 +103,7 @@ def test_options_that_cannot_apply_are_refused(classifier, detector, capsys):
         ("--format", "litert", "format.calibration_examples=5"): "needs --quantize int8",
     }.items():
         assert message in refused(capsys, "export", classifier, *argv)
-    assert "no folder from" in refused(capsys, "evaluate", classifier, "--export", ".")
+    assert "did not write" in refused(capsys, "evaluate", classifier, "--export", ".")
     record = {"format": 1, "kind": "onnx", "task": {"name": "detection"}, "step": 1, "classes": []}
     Path("export.json").write_text(json.dumps(record | {"weights_sha256": ""}))
     assert "other classes" in refused(capsys, "evaluate", detector, "--export", ".")

@@ -57,9 +57,7 @@ def command(argv: list[str]) -> int:
     pool = validation = _pool_predictions(folders, args, split)
     has_scores = isinstance(pool.kinds[0], ClassScores | DetectedObjects)
     if args.threshold is not None and not has_scores:
-        raise ConfigError(
-            f"--threshold {args.threshold}: this run's predictions have no threshold."
-        )
+        raise thresholds.refuse(args.threshold)
     others = [line for line in args.overrides if not _is_data_key(line)]
     if has_scores and (pool.split != "validation" or others != args.overrides):
         own_data = argparse.Namespace(**{**vars(args), "overrides": others})
@@ -72,7 +70,8 @@ def command(argv: list[str]) -> int:
         name += f"-{storage.hash_json([args.overrides, args.checkpoint])[:8]}"
     target = Path(args.output or Path(root, ANALYSIS_FOLDER, name)).expanduser().absolute()
     _check_folder(target, args.force)
-    found = {"findings": sentences.write_sentences(found), **found}
+    is_learnt = pool.split == "train" and others == args.overrides
+    found = {"findings": sentences.write_sentences(found, is_learnt=is_learnt), **found}
     found |= {
         "page": str(target / ANALYSIS_PAGE),
         "label_mistakes_csv": str(target / MISTAKES_FILE),
@@ -130,9 +129,9 @@ def _check_folder(folder: Path, force: bool) -> None:
 
 
 def _format_mistakes(analysis: Analysis) -> bytes:
-    """A text or a table's row has no file name, so it is quoted."""
+    """A text or a table's row is quoted."""
     pool, rows = analysis.pool, []
-    is_quoted = "file" not in pool.identify(0) and isinstance(examples.read_input(pool, 0), str)
+    is_quoted = isinstance(examples.read_input(pool, 0), str)
     for rank, suspect in enumerate(analysis.suspects, 1):
         text = {"input": examples.read_input(pool, suspect.row)} if is_quoted else {}
         row = {"rank": rank, "likely": int(suspect.is_likely)} | analysis.describe_suspect(suspect)

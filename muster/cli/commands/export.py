@@ -133,5 +133,5 @@ def _describe_check(
     outcome = "with nothing found"
     if check["difference"] is not None:
         outcome = f"within {check['difference']:.1e} of the checkpoint"
-    outcome += " before quantisation" if is_lossy else ""
+    outcome += " in TensorFlow, before conversion" if is_lossy else ""
     return [*rows, ["  checked", f"{check['checked']} examples, {outcome}"]]

@@ -6,9 +6,11 @@ import argparse
 import os
 import re
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from muster.cli import inference_arguments
 from muster.compat.remote import is_url
@@ -73,7 +75,7 @@ def command(argv: list[str]) -> int:
         for item in predictor.run(predictor.read_listed(listed)):
             count, line = count + 1, predictor.describe(item)
             if item.error is not None:
-                failed.append(", ".join(map(str, item.source.values())) + f" ({item.error})")
+                failed.append(f"{_locate(item.source)} ({item.error})")
             else:
                 for writer in writers:
                     line |= writer.write(item)
@@ -92,6 +94,10 @@ def command(argv: list[str]) -> int:
     if failed:
         raise DataError(f"{len(failed)} of {count} inputs failed: {truncate_list(failed)}.")
     return 0
+
+
+def _locate(source: Mapping[str, Any]) -> str:
+    return ", ".join(x if name == "file" else f"{name} {x}" for name, x in source.items())
 
 
 def _is_override(word: str) -> bool:

@@ -19,7 +19,7 @@ from muster.data.discovery.file_index import common_prefix_length
 from muster.data.holdout import groups, sides
 from muster.data.holdout.folds import assign_folds
 from muster.data.holdout.identity import ClassPairs, Identities, hash_all, identify
-from muster.data.splits import Mixture, Subset, divide, random_split
+from muster.data.splits import ArrayDataset, LocatedRows, Mixture, Subset, divide, random_split
 from muster.data.tf_dataset import TFDataAdapter
 
 DEFAULT_FRACTION = 0.2
@@ -151,9 +151,9 @@ class Splitter:
         return self._known[id(examples)][1]
 
     def list_names(self, examples: Examples) -> list[str] | None:
-        """Returns the examples' paths relative to the data's folder, if they have any."""
+        """Returns the examples' paths relative to the data's folder, or their lines, if known."""
         if not (paths := self.identify(examples).paths):
-            return None
+            return _locate_rows(examples)
         whole = examples
         while isinstance(whole, Subset | Mixture):
             whole = whole.examples
@@ -209,3 +209,14 @@ class Splitter:
         return ClassPairs(
             *map(np.concatenate, zip(*parts, *([pairs] if pairs else []), strict=True))
         )
+
+
+def _locate_rows(examples: Examples) -> list[str] | None:
+    if isinstance(examples, Subset):
+        whole = _locate_rows(examples.examples)
+        return whole and [whole[index] for index in examples.indices.tolist()]
+    return (
+        list(examples.locations) or None
+        if isinstance(examples, ArrayDataset | LocatedRows)
+        else None
+    )

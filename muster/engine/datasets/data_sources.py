@@ -78,12 +78,15 @@ def read_holdout(config: TaskConfig) -> Holdout:
     return dataclasses.replace(holdout, trains=config.trains)
 
 
-def hold_out(config: TaskConfig, splitter: Splitter) -> dict[str, Examples]:
+def hold_out(
+    config: TaskConfig, splitter: Splitter, *, explains: bool = True
+) -> dict[str, Examples]:
     """Returns the splits with the validation split that the settings ask for."""
     holdout = read_holdout(config)
     with read_options.applying(make_options(config, None)):  # A group's table may need them.
         splits = splitter.split(holdout)
-    splitter.explain(holdout, splits)
+    if explains:
+        splitter.explain(holdout, splits)
     return splits
 
 

@@ -194,3 +194,9 @@ def test_classes_are_predicted_by_name(capsys):
     (line,) = muster.load("run").predict(dict(make_frame().iloc[0]) | {"Area (m²)": 190})
     assert line["class"] == "large"
     assert command("export", "run") == 0
+
+
+def test_a_target_with_units_is_not_taken_for_classes():
+    make_frame().assign(price=lambda x: "$" + x["price"].astype(str)).to_csv("a.csv", index=False)
+    with pytest.raises(muster.DataError, match="price holds numbers with units"):
+        load("a.csv")

@@ -66,7 +66,7 @@ def read(
     masks = _drop_noisy(masks, code, problems)
     splits, digest = (
         dict[str, list[Example]](),
-        hashlib.sha256(repr([code.classes, code.labels]).encode()),
+        hashlib.sha256(repr(list(code.classes)).encode()),
     )
     counts = np.zeros(len(code.classes))
     for split in (name for name in ("train", "validation", "test") if name in pairs):
@@ -83,6 +83,7 @@ def read(
                     {"image": image, "mask": lazy, "labels": np.flatnonzero(areas)}
                 )
                 digest.update(f"{split} {image.sha256} {masks[mask].sha256}".encode())
+                digest.update(areas.astype(np.int64).tobytes())  # They depend on the encoding.
         if split not in splits:
             last = problems[-1]
             raise DataError(

@@ -24,6 +24,7 @@ FACT = "table_columns"
 NUMBERS, CATEGORIES = "input/numbers", "input/categories"
 
 _MAX_GUESSED_CLASSES = 20
+_LOCATIONS = "/locations"
 
 
 @dataclass(frozen=True)
@@ -103,10 +104,11 @@ def from_tables(
         FACT: asdict(columns),
         **Facts(label_shape=None if classes else [len(targets)]).to_dict(),
     }
+    locations = {split: own.pop(_LOCATIONS).tolist() for split, own in arrays.items()}
     is_guess = read_options.current().label_type == "auto"
     return Data(
         DataSpec((), classes, facts=facts),
-        {split: ArrayDataset(own) for split, own in arrays.items() if len(own["label"])},
+        {k: ArrayDataset(own, locations[k]) for k, own in arrays.items() if locations[k]},
         name,
         digest.hexdigest(),
         problems,
@@ -145,6 +147,12 @@ def _are_classes(table: Table, targets: Sequence[str]) -> bool:
     kind = options.label_type
     if kind == "values" and not is_numeric:
         raise DataError(f"data.label_type=values: {title} holds text, and no numbers.")
+    names = np.unique(cells.parse_categories(table, title)[:1000])
+    if kind == "auto" and not is_numeric and suspects.has_units(names):
+        raise DataError(
+            f"data.target: {title} holds numbers with units, as in {names[-1]!r}. Remove the "
+            "units, or set data.label_type=classes."
+        )
     if kind == "auto":
         kind = options.implied_label_type if is_numeric else "classes"
     if kind == "auto":
@@ -186,6 +194,7 @@ def _parse(
     for row in np.flatnonzero(~is_kept).tolist():
         problems.append(Problem("row without a target, left out", table.locate(row), titles[0]))
     fields = columns.parse(table, report) | {"label": labels}
+    fields[_LOCATIONS] = np.array(list(map(table.locate, range(len(labels)))), object)
     if (group := read_options.current().group) and table.find(group):
         fields[group] = cells.parse_categories(table, table.require(group, "data.group"))
     return {name: array[is_kept] for name, array in fields.items()}

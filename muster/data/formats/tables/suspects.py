@@ -29,7 +29,7 @@ def find(
     for title, column in columns:
         advice = "To leave it out, add it to data.ignore"
         distinct, codes = np.unique(column[rows], return_inverse=True)
-        if _has_units(distinct):
+        if has_units(distinct):
             kind, advice = (
                 "column of numbers with units, taken as categories",
                 f"as in {distinct[-1]!r}",
@@ -44,7 +44,7 @@ def find(
     return problems
 
 
-def _has_units(distinct: np.ndarray) -> bool:
+def has_units(distinct: np.ndarray) -> bool:
     if distinct.dtype != object or len(distinct) < _MIN_ROWS:
         return False
     return sum(bool(_NUMBER_WITH_UNIT.fullmatch(x)) for x in distinct) > 0.9 * len(distinct)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from muster.contracts import ConfigError, Data, DataError, DataSpec, Example, Problem
+from muster.contracts import ConfigError, Data, DataError, DataSpec, Problem
 from muster.contracts.errors import truncate_list
 from muster.contracts.facts import Facts
 from muster.data import leaks, read_options
@@ -20,7 +20,7 @@ from muster.data.formats.label_maps import UNKNOWN_CLASS, sort_classes
 from muster.data.formats.tables import files
 from muster.data.formats.tables.files import ListCell, Table, to_class_name
 from muster.data.io import csv_table, text
-from muster.data.splits import SPLIT_WORDS, split_or_train
+from muster.data.splits import SPLIT_WORDS, LocatedRows, split_or_train
 
 FIELDS = ("text", "text_pair")
 DOCUMENT_SUFFIXES = (".txt", ".md", "")
@@ -179,7 +179,7 @@ def _to_data(
         raise DataError(f"data.path={path} has several labels for a text, and the run has one.")
     is_multi = Facts.of(trained).labels == "multi" if trained else is_multi
     indices, digest = {name: i for i, name in enumerate(classes)}, hashlib.sha256()
-    examples: dict[str, list[Example]] = {}
+    examples: dict[str, LocatedRows] = {}
     for split, own in splits.items():
         for item in own:
             if unknown := [name for name in item.classes if name not in indices]:
@@ -187,7 +187,8 @@ def _to_data(
                 continue
             labels = [indices[name] for name in item.classes]
             label = np.isin(range(len(classes)), labels) if is_multi else np.int32(labels[0])
-            examples.setdefault(split, []).append({**item.fields, "label": label})
+            examples.setdefault(split, LocatedRows()).append({**item.fields, "label": label})
+            examples[split].locations.append(item.where)
             digest.update(repr([split, *map(item.fields.get, FIELDS), item.classes]).encode())
     if not examples:
         raise DataError(

@@ -145,6 +145,12 @@ def test_settings_name_the_classes_and_what_to_ignore():
         read(by_name, "data.ignore_label=skye")
 
 
+@pytest.mark.parametrize("encode", [grey, lambda mask: grey(255 * (mask > 0))])
+def test_reading_again_for_a_run_gives_the_same_fingerprint(encode):
+    write(encode)
+    assert read(trained=(data := read()).spec).fingerprint == data.fingerprint
+
+
 @pytest.mark.parametrize("mask", ["masks/{}.png", "masks/{}.jpg", "masks/{}.gif"])
 def test_0_and_255_are_two_classes(mask):
     masks = [(x > 0).astype(int) for x in make_masks()]
