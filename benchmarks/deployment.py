@@ -1,6 +1,6 @@
 """Measures int8 and ONNX exports, thresholds, the search for label mistakes and the analysis page.
 
-`detector` first trains `finetune_detector`, unless the --keep folder has that run as runs/detector.
+`detector` takes runs/finetune_detector, which it first trains if the checkout has none.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ from harness.process import ROOT, call_in_new_process, read_json, run_muster, sp
 
 BRIEF = "trainer.pictures=0 trainer.eval_every=10000 trainer.steps="
 ONNX_CASES = {
-    "panoptic": f"task=panoptic data.validation=50 {BRIEF}250",
-    "semantic": f"task=semantic {BRIEF}150",
+    "panoptic": f"task=panoptic data.validation=50 {BRIEF}150",
+    "semantic": f"task=semantic {BRIEF}100",
     "table": f"task=supervised data=table {BRIEF}200",
 }
 ONNX_TOLERANCE = 0.002
@@ -49,8 +49,7 @@ def reproduce_in_onnxruntime(run: Path, scratch: Path) -> Measurements:
 
 
 def measure_onnx(case: str, data: Path, scratch: Path) -> Measurements:
-    if not (run := scratch / "runs" / case).exists():
-        run_muster(*split_arguments(ONNX_CASES[case], data=data), f"run_dir={run}")
+    run_muster(*split_arguments(ONNX_CASES[case], data=data), f"run_dir={(run := scratch / case)}")
     return reproduce_in_onnxruntime(run, scratch)
 
 
@@ -72,10 +71,9 @@ def measure_resnet18(data: Path, scratch: Path) -> Measurements:
     """All 500 photos are scored. A hundred of them also calibrate it, without their labels."""
     run, imagenet = scratch / "runs" / "resnet18", data / "imagenet_val"
     published_models.write_imagenet_table(imagenet, table := scratch / "labels.csv")
-    if not run.exists():
-        lines = [*published_models.published.choose("timm/resnet18.a1_in1k"), "trainer.steps=0"]
-        lines += [f"data.annotations={table}", f"data.images={imagenet / 'data'}"]
-        run_muster(*lines, f"run_dir={run}")
+    lines = [*published_models.published.choose("timm/resnet18.a1_in1k"), "trainer.steps=0"]
+    lines += [f"data.annotations={table}", f"data.images={imagenet / 'data'}"]
+    run_muster(*lines, f"run_dir={run}")
     results = reproduce_in_onnxruntime(run, scratch)
     compared = run_json("export", run, *INT8, "--max-loss=1")["quantization"]
     scores = (compared[side]["score"] for side in ("checkpoint", "export"))
@@ -84,8 +82,9 @@ def measure_resnet18(data: Path, scratch: Path) -> Measurements:
 
 
 def measure_detector(data: Path, scratch: Path) -> Measurements:
-    if not (run := scratch / "runs" / "detector").exists():
-        run_muster(*split_arguments(finetuning.DETECTOR, data=data), f"run_dir={run}")
+    if not (trained := ROOT / "runs" / "finetune_detector").exists():
+        run_muster(*split_arguments(finetuning.DETECTOR, data=data), f"run_dir={trained}")
+    run = Path(shutil.copytree(trained, scratch / "detector"))
     results = reproduce_in_onnxruntime(run, scratch)
     compared = run_json("export", run, *INT8, "--max-loss=1")["quantization"]
     scores = (compared[side]["score"] for side in ("checkpoint", "export"))
@@ -163,4 +162,4 @@ def measure(part: str, options: argparse.Namespace, scratch: Path) -> Measuremen
 
 
 if __name__ == "__main__":
-    Benchmark("deployment", __doc__, PARTS, data=True, keep=True).run(measure)
+    Benchmark("deployment", __doc__, PARTS, data=True).run(measure)
