@@ -54,7 +54,9 @@ def merge(
             merged[min(steps, epochs, key=rank.__getitem__)] = None
         elif merged.get(epochs) is not None:
             merged[steps] = None
-    if entry.kind == "trainer" and rank["step_limits"] < max(rank["steps"], rank["epochs"]):
+    if {"step_limits", "steps", "epochs"} <= rank.keys() and rank["step_limits"] < max(
+        rank["steps"], rank["epochs"]
+    ):
         merged["step_limits"] = None
     return merged
 

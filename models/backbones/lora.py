@@ -17,7 +17,7 @@ def add_adapters(model: keras.Model, layers: Sequence[keras.layers.Dense], rank:
         for layer, (down, up) in zip(layers, adapters, strict=True):
             layer.kernel.assign_add(down.kernel @ up.kernel)
             layer.call = type(layer).call.__get__(layer)
-        del model.lora
+        model.lora.adapters = []  # Deleting it would leave them tracked, and so in an export.
 
     model.merge_adapters = merge
 

@@ -141,7 +141,7 @@ class Trainer:
     log_every: PositiveInt = 25
     log_gradients: bool = False
     log_inputs: Natural = 0
-    pictures: Natural = 8
+    pictures: Natural = 4
     picture_threshold: Annotated[float | str, Check(check_goal)] = "f1"
     profile: bool | tuple[PositiveInt, PositiveInt] = False
     chosen_callbacks: Sequence[Annotated[str, Choice("callback")]] = field(

@@ -178,7 +178,7 @@ def test_every_setting_that_a_page_mentions_exists():
         for entry in built_in_entries(group).values()
         for setting in ("name", *entry.params)
     }
-    known |= {"data.json", "data.yaml", "data.md", "model.tflite"}  # Files.
+    known |= {"data.json", "data.yaml", "data.md", "model.tflite", "model.onnx"}  # Files.
     known |= {"trainer.critic"}  # An example.
     known |= {"model.compile", "model.supplied_losses", "model.classes"}  # Attributes of a model.
     pattern = rf"(?<![\w./-])(?:{'|'.join(entries.GROUPS)})\.\w+(?![\w*(\[])"

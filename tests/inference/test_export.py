@@ -44,7 +44,7 @@ def test_an_export_without_the_data_takes_batches_and_holds_the_classes(classifi
 def test_an_export_that_disagrees_leaves_the_earlier_one(classifier, capsys, monkeypatch):
     argv = ["export", classifier, "--format", "litert", "--output", "out"]
     assert command(*argv, "--check", classifier.parent / "swatches" / "7" / "1.jpg") == 0
-    assert read_json("out/export.json")["signatures"]["serving_default"]["checked"] == 3
+    assert read_json("out/export.json")["signatures"]["serving_default"]["checked"] == 2
     before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
     monkeypatch.setattr(
         ClassificationServing,

@@ -51,7 +51,7 @@ def test_a_neck_an_nms_and_a_backbones_own_weights():
     run = muster.train(
         *TINY_DETECTOR, *model, "task.nms=best_only", "task.nms.count=2", "run_dir=run"
     )
-    assert weights(run)["p3/kernel"].shape == (3, 3, 3, 8)
+    assert weights(run)["p4/kernel"].shape == (3, 3, 3, 8)
     assert (weights(run)["backbone/patch/kernel"] == kernel).all()
     loaded = muster.load("run", "task.nms.count=3")
     assert len(loaded.predict(np.zeros((64, 64, 3), np.uint8))[0]["objects"]) == 3

@@ -168,7 +168,8 @@ def test_a_patch_14_transformer_feeds_a_neck():
     run = muster.train(*TINY_DETECTOR, "model.backbone=patches", "model.backbone.width=4")
     shapes = {name: value.shape for name, value in weights(run).items()}
     assert shapes["backbone/conv2d/kernel"] == (14, 14, 3, 4)
-    assert shapes["fpn/lateral3/kernel"] == shapes["fpn/lateral4/kernel"] == (1, 1, 4, 8)
+    assert shapes["fpn/lateral4/kernel"] == (1, 1, 4, 8)
+    assert shapes["fpn/lateral3/kernel"] == (1, 1, 2, 8)  # Upsampling halves the channels.
     assert weights(run)["backbone/conv2d/bias"].any()
 
 
