@@ -59,7 +59,7 @@ def test_a_recipe_can_hold_a_sweep():
 RATE = "optimizer.learning_rate=interval(0.1,1)"
 MISTAKES = {
     "-m optimizer=sgd,adam optimizer.momentum=0.5": "In the trial: optimizer=adam",
-    "-m trainer.steps=5,4,0": "trainer.steps=0: out of range",
+    "-m trainer.steps=5,4,-1": "trainer.steps=-1: out of range",
     "-m optimizer=adam,sdg": "Did you mean optimizer=sgd?",
     f"-m {RATE}": "a grid cannot cover an interval",
     "-m seed=range(200) trainer.steps=range(1,200)": "the limit is 10,000",
