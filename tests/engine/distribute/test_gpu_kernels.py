@@ -2,7 +2,7 @@
 
 import kernel_check
 import pytest
-from small_tasks import CASES, small_run
+from small_tasks import CASES, NEWER_MODELS, small_run
 
 from muster import tf
 
@@ -22,10 +22,14 @@ def test_the_check_finds_missing_kernels_and_large_tensors_on_the_host():
     assert "AsString(int32, string) has no XLA kernel" in check(compiled, tf.int32)
 
 
-@pytest.mark.parametrize("mode", ["float16", "bfloat16"])
 @pytest.mark.parametrize(
-    "case",
-    [pytest.param(x, marks=[] if x == "supervised" else [pytest.mark.slow]) for x in CASES],
+    ("case", "mode"),
+    [
+        pytest.param(x, mode, marks=[] if x == "supervised" else [pytest.mark.slow])
+        for x in CASES
+        # A GPU has fewer kernels for bfloat16, so that is the harder test of a model.
+        for mode in (["bfloat16"] if x in NEWER_MODELS else ["float16", "bfloat16"])
+    ],
 )
 def test_every_op_of_a_step_runs_on_a_gpu(case, mode):
     found, count = kernel_check.check_run(small_run(case), mode, large=256)

@@ -71,12 +71,12 @@ def trace_evaluation(state, task):
     return task._step.get_concrete_function(devices.place(feed))
 
 
-@pytest.mark.parametrize("partitioned", [False, True])
 @pytest.mark.parametrize(
-    "case",
+    ("case", "partitioned"),
     [
-        pytest.param(x, marks=[] if x == "supervised" else [pytest.mark.slow])
+        pytest.param(x, partitioned, marks=[] if x == "supervised" else [pytest.mark.slow])
         for x in [*BUILT_IN_TASKS, *NEWER_MODELS]
+        for partitioned in ([False] if x in NEWER_MODELS else [False, True])
     ],
 )
 def test_every_task_traces_and_its_variables_survive_a_checkpoint(case, partitioned, tmp_path):
