@@ -146,7 +146,7 @@ def test_the_detection_tutorial_leads_to_an_export_that_agrees_with_predict(caps
     result = read_json("runs/boxes/result.json")
     assert (result["examples"], result["best"]["metric"]) == ({"train": 4, "validation": 2}, "AP")
     for metric in re.findall(r"`(AP[\w/]*)`", text):
-        assert metric.replace("CLASS", "cat") in result["metrics"]
+        assert re.sub("/.*", "/cat", metric) in result["metrics"]
     assert "The weakest class is" in outputs["analyze"]
     assert read_json("box-model/export.json")["quantization"]["export"]["score"] > 0.2
     assert "onnx of step" in outputs["evaluate"] and list(Path("runs/boxes/evaluations").iterdir())

@@ -99,15 +99,10 @@ def test_the_recipe_trains_on_features():
     assert (run["status"], run["classes"]) == ("completed", ["a", "b"])
 
 
-def test_the_picture_shows_visible_joints_and_whether_the_class_is_right():
+def test_the_picture_shows_visible_joints():
     one, bones = stick_figures.StickFigures("train", 1)[0], layout(stick_figures.JOINTS)
-    right, wrong = (
-        pictures.draw_sequence(one, bones, p, stick_figures.CLASSES) for p in np.eye(8)[:2]
-    )
-    unseen = pictures.draw_sequence(
-        one | {"visible": 0 * one["visible"]}, bones, np.eye(8)[0], "abcdefgh"
-    )
-    assert (right[:26] != wrong[:26]).any() and (right[26:] == wrong[26:]).all()
+    right = pictures.draw_sequence(one, bones)
+    unseen = pictures.draw_sequence(one | {"visible": 0 * one["visible"]}, bones)
     assert [(image == (230, 120, 0)).all(axis=-1).any() for image in (right, unseen)] == [1, 0]
 
 
