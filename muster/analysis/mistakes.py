@@ -100,16 +100,15 @@ def _doubt_objects(x: DetectedObjects, classes: Sequence[str]) -> list[Suspect]:
 def _doubt_masks(x: PixelConfusions, classes: Sequence[str]) -> list[Suspect]:
     """The share of an image's labelled pixels that its largest confusion takes."""
     totals, wrong = np.bincount(x.rows, x.counts), np.flatnonzero(x.truths != x.classes)
-    suspects = []
-    for i in wrong[find_best(x.rows[wrong], x.counts[wrong].astype(int))]:
-        names, share = (
-            (classes[x.truths[i]], classes[x.classes[i]]),
-            x.counts[i] / totals[x.rows[i]],
-        )
-        suspects.append(
-            Suspect(int(x.rows[i]), *names, float(share), bool(share >= _CONFIDENT / 2))
-        )
-    return suspects
+    largest = wrong[find_best(x.rows[wrong], x.counts[wrong].astype(int))]
+    shares = (x.counts[largest] / totals[x.rows[largest]]).tolist()
+    # A poor model confuses much of every image, which says nothing about its label.
+    usual = np.median(shares + [0] * (x.examples - len(shares)))
+    lowest = float(max(_CONFIDENT / 2, 3 * usual))
+    return [
+        Suspect(int(x.rows[i]), classes[x.truths[i]], classes[x.classes[i]], share, share >= lowest)
+        for i, share in zip(largest, shares, strict=True)
+    ]
 
 
 def _doubt_values(x: PredictedValues) -> list[Suspect]:

@@ -248,7 +248,7 @@ function draw() {
 
 // The classes keep their first order, so that no row moves under the slider.
 const seen = data.cells ? countCells().totals.filter((x) => x.support || x.predicted) : [];
-const order = seen.toSorted((a, b) => !a.support - !b.support || f1(a) - f1(b)).map((x) => x.label);
+const order = seen.toSorted((a, b) => !a.support - !b.support || f1(a) - f1(b) || data.curves[a.label]?.ap - data.curves[b.label]?.ap).map((x) => x.label);
 const errors = (x) => x.support + x.predicted - 2 * x.hits;
 const matrixLabels = seen.toSorted((a, b) => errors(b) - errors(a)).slice(0, MAX_MATRIX).map((x) => x.label).sort((a, b) => a - b);
 if (data.cells) {
