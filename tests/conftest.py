@@ -25,7 +25,7 @@ def pytest_sessionstart(session):
     if session.config.pluginmanager.has_plugin("dsession"):
         return  # xdist's controller runs no test, and need not load TensorFlow.
 
-    if session.config.option.markexpr != "slow":  # Those also test exact resumes on many threads.
+    if not session.config.option.markexpr.startswith("slow"):  # Those test on many threads.
         _take_a_share_of_the_cores()
     # Both must come before the first op, and some tests run ops without a run.
     hardware.set_threads("auto")

@@ -1,5 +1,6 @@
 """The arguments of a small run of each built-in task. A new task needs no entry to be tested."""
 
+import pytest
 from support import TINY_DETECTOR, TINY_TWO_STAGE
 
 from muster.engine import tracing
@@ -69,3 +70,8 @@ SMALLER = {
 
 def small_run(case):
     return SMALLER.get(case, [f"task={case}", "trainer.batch_size=4"])
+
+
+def mark_slow(case, *, is_variant=False):
+    """CI checks each task once. Its further models and modes would take a quarter of an hour."""
+    return [pytest.mark.slow, *[pytest.mark.exhaustive] * (is_variant or case in NEWER_MODELS)]

@@ -131,6 +131,7 @@ def test_a_detector_is_quantised_with_its_threshold(detector, kind, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_onnxruntime_alone_reproduces_the_scores(classifier, detector, tmp_path):
     lines = [*small_run("semantic"), "data.holdout=0.001", "trainer.steps=10", *BRIEF]
     runs = [classifier, detector, muster.train(*lines)["run_dir"]]
@@ -143,7 +144,7 @@ def test_onnxruntime_alone_reproduces_the_scores(classifier, detector, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["onnx", "savedmodel"])
+@pytest.mark.parametrize("kind", ["onnx", pytest.param("savedmodel", marks=pytest.mark.exhaustive)])
 def test_exported_masks_and_segments_score_as_the_runs(kind, capsys):
     options = ["data=stuff_scenes", "data.validation=4", "data.image_size=64", "model.channels=32"]
     options += ["task.max_detections=6", "task.merge_score=0.06", "trainer.batch_size=2"]

@@ -11,6 +11,7 @@ import muster
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", NEWER_MODELS)
 def test_it_resumes_to_the_same_weights_and_exports(case):
     lines = [*small_run(case), "schedule=constant", "trainer.eval_every=2", "trainer.pictures=0"]
@@ -23,6 +24,7 @@ def test_it_resumes_to_the_same_weights_and_exports(case):
     assert lines[0] == "task=semantic" or command("export", "run", "--format=litert") == 0
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", NEWER_MODELS)
 def test_replicas_take_the_step_of_one_device(case):
     lines = [

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from small_tasks import CASES, small_run
+from small_tasks import CASES, mark_slow, small_run
 from support import (
     TINY_DETECTOR,
     assert_close,
@@ -29,7 +29,7 @@ QUICK_TO_COMPILE = ("classification", "supervised", "reinforcement")
 @pytest.mark.parametrize(
     "task",
     [
-        pytest.param(name, marks=[] if name in QUICK_TO_COMPILE else [pytest.mark.slow])
+        pytest.param(name, marks=[] if name in QUICK_TO_COMPILE else mark_slow(name))
         for name in CASES
     ],
 )

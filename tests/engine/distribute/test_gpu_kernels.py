@@ -2,7 +2,7 @@
 
 import kernel_check
 import pytest
-from small_tasks import CASES, NEWER_MODELS, small_run
+from small_tasks import CASES, mark_slow, small_run
 
 from muster import tf
 
@@ -25,10 +25,11 @@ def test_the_check_finds_missing_kernels_and_large_tensors_on_the_host():
 @pytest.mark.parametrize(
     ("case", "mode"),
     [
-        pytest.param(x, mode, marks=[] if x == "supervised" else [pytest.mark.slow])
+        pytest.param(
+            x, mode, marks=[] if x == "supervised" else mark_slow(x, is_variant=mode == "float16")
+        )
         for x in CASES
-        # A GPU has fewer kernels for bfloat16, so that is the harder test of a model.
-        for mode in (["bfloat16"] if x in NEWER_MODELS else ["float16", "bfloat16"])
+        for mode in ("float16", "bfloat16")
     ],
 )
 def test_every_op_of_a_step_runs_on_a_gpu(case, mode):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from small_tasks import BUILT_IN_TASKS, NEWER_MODELS, small_run
+from small_tasks import BUILT_IN_TASKS, NEWER_MODELS, mark_slow, small_run
 from traced import set_up
 
 from muster import tf
@@ -74,9 +74,11 @@ def trace_evaluation(state, task):
 @pytest.mark.parametrize(
     ("case", "partitioned"),
     [
-        pytest.param(x, partitioned, marks=[] if x == "supervised" else [pytest.mark.slow])
+        pytest.param(
+            x, partitioned, marks=[] if x == "supervised" else mark_slow(x, is_variant=partitioned)
+        )
         for x in [*BUILT_IN_TASKS, *NEWER_MODELS]
-        for partitioned in ([False] if x in NEWER_MODELS else [False, True])
+        for partitioned in (False, True)
     ],
 )
 def test_every_task_traces_and_its_variables_survive_a_checkpoint(case, partitioned, tmp_path):
