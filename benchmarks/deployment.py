@@ -25,7 +25,7 @@ from harness.process import ROOT, call_in_new_process, read_json, run_muster, sp
 
 BRIEF = "trainer.pictures=0 trainer.eval_every=10000 trainer.steps="
 ONNX_CASES = {
-    "panoptic": f"task=panoptic data.validation=50 {BRIEF}150",
+    "panoptic": f"task=panoptic data=stuff_scenes data.validation=50 {BRIEF}150",
     "semantic": f"task=semantic {BRIEF}100",
     "table": f"task=supervised data=table {BRIEF}200",
 }

@@ -159,7 +159,7 @@ def test_residuals_are_in_the_targets_units(capsys):
 
 
 def test_pixel_counts_give_the_runs_iou(capsys):
-    result = muster.train(*small_run("semantic"), "data.holdout=0.001", "trainer.steps=3", *BRIEF)
+    result = muster.train(*small_run("semantic"), "trainer.steps=3", *BRIEF)
     found = analyzed(capsys, result["run_dir"])
     assert [x["iou"] for x in found["classes"]] == pytest.approx(
         [result["metrics"][f"iou/{x['class']}"] for x in found["classes"]]

@@ -71,7 +71,7 @@ def test_class_and_file_names_stay_text(classifier, visit, capsys):
 def test_every_kind_of_page_fits_a_laptop_and_a_phone(classifier, detector, visit, capsys):
     Path("t.csv").write_text("x,y\n" + "\n".join(f"{x % 7},{x * 0.37}" for x in range(80)))
     table = ["task=supervised", "data.path=t.csv", "data.target=y"]
-    others = [table, [*small_run("semantic"), "data.holdout=0.001"], small_run("text")]
+    others = [table, small_run("semantic"), small_run("text")]
     runs = [muster.train(*lines, "trainer.steps=6", *BRIEF)["run_dir"] for lines in others]
     for number, run in enumerate([classifier, detector, *runs]):
         page = visit(Path(analyzed(capsys, run, "--output", f"page{number}")["page"]))

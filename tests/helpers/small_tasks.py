@@ -17,6 +17,7 @@ TINY_VIT = [
 ]
 _ON_BACKBONE = ["task=classification", "model=image_classifier", "trainer.batch_size=4"]
 _SEMANTIC = ["task=semantic", "data.image_size=64", "trainer.batch_size=4", "trainer.pictures=0"]
+_SEMANTIC += ["data.holdout=0.001"]
 
 TINY_SUPERNET = ["model.nodes=1", "model.channels=2", "trainer.batch_size=4"]
 SMALLER = {

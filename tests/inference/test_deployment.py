@@ -133,7 +133,7 @@ def test_a_detector_is_quantised_with_its_threshold(detector, kind, capsys):
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_onnxruntime_alone_reproduces_the_scores(classifier, detector, tmp_path):
-    lines = [*small_run("semantic"), "data.holdout=0.001", "trainer.steps=10", *BRIEF]
+    lines = [*small_run("semantic"), "trainer.steps=10", *BRIEF]
     runs = [classifier, detector, muster.train(*lines)["run_dir"]]
     for run in runs:
         assert command("export", run, "--format", "onnx") == 0
