@@ -43,6 +43,7 @@ def test_replicas_take_the_step_of_one_device(case):
         assert two[name] == pytest.approx(one[name], rel=tolerance)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", ["semantic", "text", "table"])
 def test_the_task_resumes_compiles_and_runs_on_replicas(case):
     muster.testing.check(*small_run(case))

@@ -327,6 +327,8 @@ class ReplicaStep:
             total = losses["loss"] * scale.factor if scale else losses["loss"]
         gradients = enumerate(tape.gradient(total, sources))
         dense = {i: tf.convert_to_tensor(g) for i, g in gradients if g is not None}
+        for i, gradient in dense.items():  # An embedding's loses its shape in a branch.
+            gradient.set_shape(sources[i].shape)
         if not dense:
             owner = f" of the action {self._update.name!r}" if self._update.name else ""
             raise ConfigError(f"The loss does not depend on any trainable variable{owner}.")
