@@ -79,6 +79,7 @@ def trace_evaluation(state, task):
         )
         for x in [*BUILT_IN_TASKS, *NEWER_MODELS]
         for partitioned in (False, True)
+        if (x, partitioned) != ("text", True)  # It has no spatial axis.
     ],
 )
 def test_every_task_traces_and_its_variables_survive_a_checkpoint(case, partitioned, tmp_path):
@@ -86,8 +87,8 @@ def test_every_task_traces_and_its_variables_survive_a_checkpoint(case, partitio
     with set_up(argv, trace=case == "supervised") as (_, plain, _):  # Its metrics build late.
         names = [list(arrays) for arrays in plain.raw_snapshot()]
         feeds = plain.train_step.template["train"].values()
-        ranks = {feed.batch["input"].ndim - 2 for feed in feeds}
     if partitioned:
+        ranks = {feed.batch["input"].ndim - 2 for feed in feeds}
         factors = [1, 2, 2, 1] if ranks == {4} else [2] + [1] * (min(ranks) - 1)
         argv.append(f"strategy.partition={factors}")
         if case == "video":  # Evaluation has an axis for its views.
