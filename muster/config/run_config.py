@@ -76,7 +76,7 @@ class RunConfig(RunSettings):
     def tasks(self) -> Mapping[TaskName, TaskConfig]:
         """The members of a multitask run, or else the only task."""
         tasks = self.members or {None: TaskConfig(task=self.task, model=self.model, data=self.data)}
-        trains = self.trainer.settings["steps"] != 0
+        trains = self.trainer.settings.get("steps") != 0
         return {name: replace(task, trains=trains) for name, task in tasks.items()}
 
     @property

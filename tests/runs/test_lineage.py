@@ -91,6 +91,7 @@ def test_pretrained_weights_are_recorded_by_hub_revision(cli, tmp_path, monkeypa
     arrays = {"bn1.bias": np.ones(64, np.float32), "bn1.running_mean": np.ones(64, np.float32)}
     safetensors.numpy.save_file(arrays, file := str(snapshot / "model.safetensors"))
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: file)
+    monkeypatch.setattr("muster.models.pretrained.conversion.check_complete", lambda *_: None)
     muster.train(*tiny, f"data.path={write_swatches(tmp_path / 'swatches', 3)}", "run_dir=run")
     (origin,) = trace(cli, "run")
     assert (origin["source"], origin["revision"]) == ("timm/resnet18.a1_in1k", snapshot.name)
