@@ -1,6 +1,6 @@
 # @package _global_
-# For a few hundred to a few thousand of your own images: a U-Net decoder on a frozen DINOv2.
-# Add data.path.
+# For a few hundred to a few thousand of your own images: a U-Net decoder on DINOv2, whose last three
+# blocks are trained too. Add data.path.
 # Source: common practice for small data sets. Without class weights, rare classes are not learnt.
 defaults:
   - override /task: semantic
@@ -16,7 +16,8 @@ task:
 model:
   backbone: dinov2_small
   pretrained: facebook/dinov2-small
-  frozen_level: 5
+  frozen_level: 4
+  backbone_lr_scale: 0.03
   channels: 48
   min_level: 2
 data:
@@ -25,6 +26,6 @@ optimizer:
   learning_rate: 3.0e-3
   weight_decay: 0.02
 trainer:
-  epochs: 8
+  epochs: 5
   step_limits: [500, 30000]
   batch_size: 4
