@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +18,10 @@ from muster.registry.parts import Part
 from muster.registry.schema import Param
 
 log = logging.getLogger("muster")
+
+
+class _Leaves(dict[str, Any]):
+    """The value of a dotted setting: its leaves, by their keys below it."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,18 @@ class Component:
     def replace(self, **settings: Any) -> Component:
         return Component(self.entry, {**self.settings, **settings})
 
+    @property
+    def task_method(self) -> str | None:
+        """For a placeholder, the name of the task's method that stands in for it."""
+        return getattr(self.entry.target, "task_method", None)
+
+    def bind(self, task: Component) -> Component:
+        """Returns a placeholder with the task's method as its target, and any other as it is."""
+        if self.task_method is None:
+            return self
+        method = getattr(task.build(), self.task_method)
+        return Component(dataclasses.replace(self.entry, target=method), self.settings)
+
     def build(self, *supplied: Any) -> Any:
         """Calls the entry with its settings, and as many of the engine's arguments as it takes."""
         target = self.entry.target
@@ -85,6 +102,8 @@ def flatten_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     flat = {}
     for key, value in settings.items():
         flat[key] = values.to_plain(value)
+        if isinstance(value, _Leaves):
+            flat |= {key: {}} | {f"{key}.{leaf}": x for leaf, x in sorted(flat[key].items())}
         for part in parts.list_names(value):
             if isinstance(part, Part):
                 start = parts.key_prefix(key, value, part)
@@ -126,7 +145,7 @@ class SettingsParser:
                     self.mistakes.append(f"{prefix}{name}={value}: {error}")
         for key, value in given.items():
             param_or_none = entry.params.get(str(key).partition(".")[0])
-            is_nested = param_or_none and parts.find_choice(param_or_none.hint)
+            is_nested = param_or_none and param_or_none.has_nested_keys
             if key not in entry.params and not is_nested:
                 self.mistakes.append(self._explain_unknown(entry, prefix, str(key), value))
         return settings
@@ -142,6 +161,10 @@ class SettingsParser:
             settings = self.parse(entry, f"{prefix}{key}.", rest)
             return {"name": entry.name, **flatten_settings(settings)}
         value = values.parse(param.hint, given[key], external=external)
+        if param.is_dotted:
+            start = f"{key}."
+            leaves = {k.removeprefix(start): v for k, v in given.items() if k.startswith(start)}
+            return _Leaves(value | leaves)
         if not choice:
             return value
         unclaimed = {k: v for k, v in given.items() if str(k).startswith(f"{key}.")}

@@ -62,7 +62,7 @@ _REPLACEABLE = set(PARTS) - {"backbone", "operation"}
 _NEWER_NAMES = re.compile(
     r"(model|backbone)/(vit|dinov2_|convnext_|mobilenetv3_|timm_|keras_hub|detr|anchor_free).*"
     r"|model/(efficientnet_b0|unet.*|semantic_fpn|deeplabv3plus|text_transformer|minilm|.*bert.*)"
-    r"|task/(semantic|text)|data/(masks|texts|table)|experiment/finetune_.*"
+    r"|task/(semantic|text)|data/(masks|texts|table)|experiment/finetune_.*|.*/garden"
 )
 
 

@@ -47,12 +47,15 @@ def _find_hints(candidates: Iterable[Entry], key: str) -> Iterator[Any]:
 
 
 def is_nested(key: str, choices: Mapping[str, Entry] | None = None) -> bool:
-    """Returns whether the key chooses a part or sets one's setting: in the `choices`, or in any."""
+    """Returns whether the key is, or is below, a part's choice or a dotted setting.
+
+    That is in the `choices`, or else in any entry.
+    """
     group, name, *_ = f"{key}.".split(".")
     if group not in GROUPS:
         return False
     candidates = [choices[group]] if choices else entries.of_kind(group).values()
-    return any(map(parts.find_choice, _find_hints(candidates, name)))
+    return any(entry.params[name].has_nested_keys for entry in candidates if name in entry.params)
 
 
 def flatten(config: Mapping[str, Any]) -> Config:
@@ -114,7 +117,8 @@ def complete(
     In rising precedence, a value comes from the signature, the task's `defaults`, other entries'
     `defaults`, a recorded run, YAML files, and the command line. If a length is set both in steps
     and in epochs, the one with lower precedence becomes null. A value such as a hub model's name
-    may stand for others, which rank just below it.
+    may stand for others, which rank just below it. A task with `expand_settings` replaces the last
+    three layers by its own.
 
     Args:
         composed: The values that YAML files and the command line have set.
@@ -130,21 +134,35 @@ def complete(
         for entry in choices.values()
     ]
     from_run = flatten(_recorded_defaults(recorded or {}, choices))
-    stack = [
-        *({k: _escape_interpolation(v) for k, v in x.items()} for x in (*defaults, from_run)),
-    ]
-    imply: Any = getattr(choices["model"].target, "imply_settings", lambda _: {})
-    for given in (
+    given = [
         {key: value for key, value in flat.items() if key not in overridden},
         {key: flat[key] for key in overridden if key in flat} | dict(nested or {}),
-    ):
-        stack += [{key: x for key, x in imply(given).items() if key in known}, given]
+    ]
+    stack = [{k: _escape_interpolation(v) for k, v in x.items()} for x in (*defaults, from_run)]
+    if expand := getattr(choices["task"].target, "expand_settings", None):
+        resolved = (resolve_task_settings(layer, resolve) for layer in given)
+        expanded = expand(stack.pop(), *resolved, chosen_groups={*overridden} & {*GROUPS})
+        stack, given = stack + expanded, []
+    imply: Any = getattr(choices["model"].target, "imply_settings", lambda _: {})
+    for layer in given:
+        stack += [{key: x for key, x in imply(layer).items() if key in known}, layer]
     top = [{k: v for k, v in x.items() if str(k).partition(".")[0] not in GROUPS} for x in stack]
     yield "", layers.merge(TOP_LEVEL_ENTRY, "", top, _escape_interpolation)
     for group, entry in choices.items():
         own = [select(layer, group) for layer in stack]
         merged = layers.merge(entry, f"{group}.", own, _escape_interpolation, resolve)
         yield group, merged | {"name": entry.name}
+
+
+def resolve_task_settings(flat: Config, resolve: layers.Convert) -> Config:
+    """Resolves the interpolations in the task's settings, at any depth."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: convert(item) for name, item in value.items()}
+        return list(map(convert, value)) if isinstance(value, list) else resolve(value)
+
+    return {k: convert(v) if str(k).startswith("task.") else v for k, v in flat.items()}
 
 
 def walk_params(entry: Entry, prefix: str, flat: Mapping[str, Any]) -> Iterator[tuple[str, Param]]:

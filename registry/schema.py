@@ -28,6 +28,8 @@ class Param:
             setting's if it has `metadata={"key": NAME}`, which leaves NAME free for subclasses.
         shorthand: From `metadata={"shorthand": "average.ema.decay"}`: the choice, the component
             and the nested setting that this one stands for.
+        is_dotted: From `metadata={"dotted": True}`: whether it is a mapping of any depth, each of
+            whose leaves is a key of the config, as in `task.params.trainer.train_steps`.
     """
 
     name: str
@@ -36,6 +38,11 @@ class Param:
     description: str
     argument: str = ""
     shorthand: tuple[str, ...] = ()
+    is_dotted: bool = False
+
+    @property
+    def has_nested_keys(self) -> bool:
+        return self.is_dotted or bool(parts.find_choice(self.hint))
 
 
 def keyword_params(target: Callable[..., Any]) -> dict[str, Param]:
@@ -74,8 +81,10 @@ def read_settings(
                 raise TypeError(f"parameter {name!r}: {error}") from None
             fixed[name] = str(error)
             continue
-        shorthand = tuple(filter(None, metadata.get(argument, {}).get("shorthand", "").split(".")))
-        params[name] = Param(name, hint, default, descriptions.get(name, ""), argument, shorthand)
+        notes, description = metadata.get(argument, {}), descriptions.get(name, "")
+        shorthand = tuple(filter(None, notes.get("shorthand", "").split(".")))
+        is_dotted = bool(notes.get("dotted"))
+        params[name] = Param(name, hint, default, description, argument, shorthand, is_dotted)
     return params, fixed
 
 

@@ -87,8 +87,6 @@ class Loader(ConfigLoader):
             config = load([line for line in overrides if line not in held])
         overridden = [_key(line) for line in overrides if line not in held]
         composed = {"search": _GRID, **to_plain_dict(config, resolve=False)}
-        if choices := _more_specific_choices(composed, config.hydra.runtime.choices, overridden):
-            return self.load_configuration(config_name, choices + overrides, run_mode, from_shell)
 
         def resolve(value: Any) -> Any:
             if not (isinstance(value, str) and "${" in value):
@@ -96,6 +94,12 @@ class Loader(ConfigLoader):
             return to_plain_dict(DictConfig({"value": value}, parent=config), resolve=True)["value"]
 
         nested = {_key(line): parse_override(line).value() for line in held}
+        given = keys.flatten(composed) | nested
+        if hasattr(chosen["task"].target, "expand_settings"):
+            given = keys.resolve_task_settings(given, resolve)
+        picked = config.hydra.runtime.choices
+        if choices := _more_specific_choices(composed, given, picked, overridden):
+            return self.load_configuration(config_name, choices + overrides, run_mode, from_shell)
         with open_dict(config):
             for group, values in keys.complete(
                 composed, overridden, nested, self._recorded, resolve
@@ -109,7 +113,7 @@ def _key(line: str) -> str:
 
 
 def _more_specific_choices(
-    config: keys.Config, hydra_choices: Mapping[str, str], overridden: list[str]
+    config: keys.Config, given: keys.Config, hydra_choices: Mapping[str, str], overridden: list[str]
 ) -> list[str]:
     """Returns overrides that let a model's choice for a group, say, win over the task's.
 
@@ -122,7 +126,7 @@ def _more_specific_choices(
         f"{group}={name}"
         for defaults in (
             *(entry.defaults for entry in chosen.values()),
-            imply(keys.flatten(config)),
+            imply(given),
         )
         for group, name in defaults.items()
         if group in GROUPS and group not in overridden

@@ -12,6 +12,7 @@ from muster.config.named_runs import NamedRun
 from muster.config.run_config import RunConfig, TaskConfig, TaskName
 from muster.contracts import ConfigError, FedTask, TaskGroup
 from muster.contracts.errors import suggest
+from muster.contracts.external import ExternalTask
 from muster.contracts.hooks import RequiresTrainer
 from muster.registry import values
 from muster.registry.keys import SUBTASK_GROUPS, SUBTASK_KEYS
@@ -126,6 +127,6 @@ def _compose_subtask(
     composed = compose([*chosen.values(), *settings], recorded)
     if composed.members:
         raise ConfigError("a group of tasks cannot be a member of another.")
-    if isinstance(composed.task.build(), FedTask | RequiresTrainer):
+    if isinstance(composed.task.build(), FedTask | RequiresTrainer | ExternalTask):
         raise ConfigError(f"{composed.task} needs a trainer to itself.")
     return dataclasses.replace(composed.tasks[None], **section), composed.named_runs

@@ -6,10 +6,12 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from muster.config import external
 from muster.config.named_runs import find_named_runs
 from muster.config.run_config import RunConfig, SweepConfig
 from muster.contracts import ConfigError, FedTask
 from muster.contracts.errors import suggest
+from muster.contracts.external import ExternalTask
 from muster.contracts.hooks import RequiresTrainer
 from muster.registry import entries, keys, register, values
 from muster.registry.component import Component, SettingsParser
@@ -86,6 +88,11 @@ def _check_combinations(config: RunConfig) -> None:
     for key in ("trainer.epochs", "trainer.eval_batch_size", "data.holdout", "data.folds"):
         if isinstance(task, FedTask) and flat[key] is not None:
             raise ConfigError(f"{key}: {config.task} reads no data set.")
+    for part in (config.model, config.data, config.optimizer, config.schedule):
+        if part.task_method and not hasattr(task, part.task_method):
+            raise ConfigError(f"{part}: {config.task} has none of its own. {part.entry.summary}")
+    if isinstance(task, ExternalTask):
+        external.check(config, trainer)
     _check_folds(config.data)
     trainer.check(flat)
     for name in trainer.chosen_callbacks:

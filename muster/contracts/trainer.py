@@ -33,6 +33,9 @@ def _resolve_folder(location: str) -> str:
     if "://" in location:
         return location
     path = Path(location).expanduser().absolute()
+    prefix = str(path).removesuffix(".index")
+    if Path(f"{prefix}.index").is_file():  # a TensorFlow checkpoint
+        return prefix
     if not path.is_dir():
         raise ValueError(f"there is no folder {path}.")
     return str(path)
@@ -87,7 +90,8 @@ class Trainer:
         eager: Run the steps eagerly, without `tf.function`, for debugging.
         sync_batch_norm: Synchronized batch normalization (SyncBN): use all replicas' statistics.
         warm_start: Initial weights for fine-tuning: a run (its best checkpoint is used), as a
-            folder, `best:SWEEP` or `tag:NAME`, or a checkpoint folder.
+            folder, `best:SWEEP` or `tag:NAME`, or a checkpoint folder. `task=garden` also takes a
+            TensorFlow checkpoint.
         warm_start_only: Regular expression for the variables to load from `warm_start`.
         log_every: Steps between rows of the training log.
         log_gradients: Log the gradient norm of each variable.

@@ -36,6 +36,14 @@ _MAX_UNUSED_SECONDS = 30 * 86400
 _MIN_AGE_NS = 2 * 10**9
 
 
+def find_folder() -> str:
+    """Returns the user's cache folder, or "" if there is to be none."""
+    folder = os.environ.get(FOLDER_VARIABLE, platformdirs.user_cache_dir("muster"))
+    if is_url(folder):
+        raise ConfigError(f"{FOLDER_VARIABLE}={folder}: the cache needs a local folder.")
+    return os.path.expanduser(folder)
+
+
 def file_stamp(path: Path) -> str | None:
     """Returns a string that changes when the file does, or None if the file is too new to tell."""
     try:
@@ -66,11 +74,9 @@ class CacheEntry:
     """
 
     def __init__(self, kind: str, key: object, state: str | None = "") -> None:
-        folder = os.environ.get(FOLDER_VARIABLE, platformdirs.user_cache_dir("muster"))
-        if is_url(folder):
-            raise ConfigError(f"{FOLDER_VARIABLE}={folder}: the cache needs a local folder.")
+        folder = find_folder()
         name = f"{kind}-{hashlib.sha256(ascii(key).encode()).hexdigest()[:32]}.npz"
-        self._path = Path(os.path.expanduser(folder), "indexes", name)
+        self._path = Path(folder, "indexes", name)
         self.enabled = bool(folder) and state is not None
         settings = [os.getenv(text.ENCODING_VARIABLE), *(x.value for x in limits.DATA_LIMITS)]
         self._header = {"format": FORMAT, "state": [state, _source_hash(), *settings]}

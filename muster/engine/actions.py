@@ -46,9 +46,8 @@ def list_updates(config: RunConfig, trainer: Trainer) -> list[Update]:
     """Returns the main update, followed by one for each of the trainer's actions."""
     actions = trainer.actions()
     claimed = frozenset(loss for action in actions.values() for loss in action.losses)
-    main = Update(
-        optimizer=config.optimizer, schedule=config.schedule, l2=trainer.l2, skipped_losses=claimed
-    )
+    optimizer, schedule = config.optimizer.bind(config.task), config.schedule.bind(config.task)
+    main = Update(optimizer=optimizer, schedule=schedule, l2=trainer.l2, skipped_losses=claimed)
     updates = [main]
     for name, action in actions.items():
         if not re.fullmatch(r"[A-Za-z_][\w-]*", name) or name in ("loss", "gradient_norm"):

@@ -28,7 +28,7 @@ def dry_run(experiment: Experiment, state: TrainState, driver: Driver) -> None:
         trace_steps(experiment, state, driver)
 
     monitor = experiment.monitor
-    built_in = all(
+    built_in = not experiment.is_external and all(
         tracing.is_built_in(component.entry.target)
         for bundle in tasks.values()
         for component in (bundle.config.task, bundle.config.model)

@@ -80,9 +80,10 @@ def evaluate(
         count = sum(bundle.evaluated_size(split, experiment.trainer) for bundle in tasks.values())
         models = ModelSet(experiment, runtime)
         variables.write(models.weights, checkpoint.weights)
+        scored = f"{count:,} {split}" if count else split
         header = {
             "weights": f"{folder.path}, step {step} ({which})",
-            "data": f"{' and '.join(b.data_name for b in tasks.values())}: {count:,} {split}",
+            "data": f"{' and '.join(b.data_name for b in tasks.values())}: {scored}",
             "device": str(runtime),
         }
         callback.before_run(header, 0, 0)
@@ -102,7 +103,7 @@ def evaluate(
         "time": datetime.datetime.now(datetime.UTC).isoformat(),
         "step": step,
         "split": split,
-        "examples": count,
+        "examples": count or None,
         "trained_on": trained_on,
         "metrics": evaluation.metrics,
         "weights_sha256": checkpoints.hash_arrays(checkpoint.weights),

@@ -9,10 +9,12 @@ from typing import Any
 
 from muster.config.run_config import RunConfig, TaskName
 from muster.contracts import ConfigError, FedTask, Task, Trainer
+from muster.contracts.external import ExternalTask
 from muster.contracts.facts import Facts
 from muster.contracts.seeds import make_rng
 from muster.engine import actions
 from muster.engine.datasets import data_sources
+from muster.engine.external import tf_checkpoints
 from muster.engine.optim.lr_schedule import LearningRateSchedule, ceil_steps
 from muster.engine.task_bundle import TaskBundle, prefix
 from muster.registry import entries
@@ -39,6 +41,7 @@ class Experiment:
         `source_key`, and gets the new ones. `recorded` is what earlier trials have found in them.
         """
         sources, tasks = {} if sources is None else sources, {}
+        tf_checkpoints.check_warm_start(config)
         recorded = data_sources.find_recorded(config) or recorded or {}
         for name, task in config.tasks.items():
             key, known = data_sources.source_key(task), recorded.get(name)
@@ -70,6 +73,15 @@ class Experiment:
     def is_fed(self) -> bool:
         """Whether the batches come from a driver or a caller, and not from a data set."""
         return isinstance(self.first_task.task, FedTask)
+
+    @property
+    def is_external(self) -> bool:
+        return isinstance(self.first_task.task, ExternalTask)
+
+    @property
+    def scores_examples(self) -> bool:
+        """Whether an evaluation has a result for each example."""
+        return not (self.is_fed or self.is_external)
 
     @property
     def is_fold(self) -> bool:

@@ -33,7 +33,9 @@ def describe_run(experiment: Experiment, state: TrainState, run_dir: str) -> dic
             details.append(f"{len(bundle.spec.classes)} classes{kind}")
         if bundle.spec.input_shape:
             details.append(f"input {'x'.join(map(str, bundle.spec.input_shape))}")
-        header[name or "data"] = f"{bundle.data_name}: {', '.join(details)}"
+        header[name or "data"] = ": ".join(
+            filter(None, [bundle.data_name, ", ".join(filter(None, details))])
+        )
     names = " and ".join(task.model.name for task in config.tasks.values())
     total, trained = map(variables.count_parameters, (models.weights, models.trainable))
     header["model"] = f"{names}, {total:,} parameters, {trained:,} of them trained"

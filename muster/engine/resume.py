@@ -59,6 +59,10 @@ def diff_configs(
     params = keys.params(keys.chosen_entries(config))
     swapped = [g for g in entries.RUN_GROUPS if new[f"{g}.name"] != old[f"{g}.name"]]
     lines = []
+    allowed += getattr(keys.chosen_entries(config)["task"].target, "movable_keys", ())
+    leaves = tuple(f"{key}." for key, param in params.items() if param.is_dotted)
+    unset = dict.fromkeys((key for key in new | old if key.startswith(leaves)), "its default")
+    new, old = unset | new, unset | old
     for key, value in new.items():
         group, _, name = key.partition(".")
         if any(fnmatchcase(key, pattern) for pattern in allowed):

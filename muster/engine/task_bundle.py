@@ -126,6 +126,11 @@ class TaskBundle:
         """Whether each host builds its training data itself, from a tf.data function."""
         return isinstance(self.splits.get("train"), TFDataFunction)
 
+    @property
+    def has_own_inputs(self) -> bool:
+        """Whether the task reads data of an unknown size itself, and the splits stand in for it."""
+        return self.config.data.task_method is not None
+
     @cached_property
     def train_lengths(self) -> np.ndarray | None:
         train = self.splits["train"]
@@ -140,13 +145,15 @@ class TaskBundle:
         train = self.splits["train"]
         size = train.size if isinstance(train, TFDataFunction) else len(train)
         sizes = {
-            "train": 0 if isinstance(self.task, FedTask) else size,
+            "train": 0 if isinstance(self.task, FedTask) or self.has_own_inputs else size,
             "validation": self.evaluated_size("validation", trainer),
         }
         return sizes | {RESERVED: len(self.splits[RESERVED])} if trainer.reserved() else sizes
 
     def evaluated_size(self, split: str, trainer: Trainer) -> int:
-        """Returns how many examples of a split an evaluation reads."""
+        """Returns how many examples of a split an evaluation reads, or 0 if that is unknown."""
+        if self.has_own_inputs:
+            return 0
         size, batches = len(self.splits[split]), self.config.eval_batches
         return min(size, batches * self.batch_size(trainer, training=False)) if batches else size
 

@@ -35,6 +35,7 @@ from muster.engine.distribute.runtime import Runtime
 from muster.engine.dry_run import dry_run
 from muster.engine.evaluation.metrics import DivergedError
 from muster.engine.experiment import Experiment
+from muster.engine.external.tf_checkpoints import is_tf_checkpoint
 from muster.engine.header import describe_run
 from muster.engine.loop.driver import DriverRunner
 from muster.engine.loop.loop_state import LoopState
@@ -108,7 +109,8 @@ def train(
         experiment = resume.resolve_auto(experiment, runtime.threads)
         experiment = chief.sync_experiment(experiment, runtime.devices)
         inherited: overlap.Records = {}
-        if warm_start := experiment.trainer.warm_start:
+        warm_start = experiment.trainer.warm_start
+        if warm_start and not (experiment.is_external and is_tf_checkpoint(warm_start)):
             if writable:
                 source = data_sources.find_warm_start_run(warm_start)
                 inherited = overlap.read_inherited(experiment, source, folder if recorded else None)
@@ -125,9 +127,8 @@ def train(
             data_checks.check_anchors(experiment.tasks[name], built.task, built.model)
         is_behind = bool(checkpoint and repair.is_behind_result(folder, checkpoint))
         image_cache.dedicate([(x.data.fingerprint, x.spec) for x in experiment.tasks.values()])
-        checkpoint = _restore(checkpoint, experiment, state, is_chief=bool(writable))
+        checkpoint, progress = _restore(checkpoint, experiment, state, is_chief=bool(writable))
         builder.features.add_features(experiment, state)
-        progress = LoopState.from_json(checkpoint.progress) if checkpoint else LoopState()
         profiled = steps_to_trace(
             experiment.trainer.profile, progress.step, experiment.steps, recorded
         )
@@ -227,20 +228,22 @@ def _load(
 
 def _restore(
     checkpoint: Checkpoint | None, experiment: Experiment, state: TrainState, *, is_chief: bool
-) -> Checkpoint | None:
+) -> tuple[Checkpoint | None, LoopState]:
     """Gives every worker the chief's state: that of its checkpoint, or its initial weights."""
-    devices = state.runtime.devices
+    devices, first_step = state.runtime.devices, 0
     with chief.fail_together(devices):
         if checkpoint:
             log.info("Resuming from step %d.", checkpoint.progress["step"])
         elif is_chief:
-            load_initial_weights(experiment, state)
+            first_step = load_initial_weights(experiment, state)
     if devices.workers > 1:
         checkpoint = checkpoint or Checkpoint(*state.raw_snapshot(), LoopState().to_json())
         checkpoint = chief.broadcast_checkpoint(checkpoint, devices)
     if checkpoint:
         state.restore(checkpoint.weights, checkpoint.state)
-    return checkpoint
+    if experiment.is_external and (first_step := devices.all_reduce_max(first_step)):
+        return None, LoopState(step=first_step)
+    return checkpoint, LoopState.from_json(checkpoint.progress) if checkpoint else LoopState()
 
 
 def _describe_inputs(

@@ -13,6 +13,7 @@ from muster.config.compose import Composer
 from muster.config.run_config import RunConfig, TaskConfig, TaskName
 from muster.contracts import ConfigError
 from muster.contracts.errors import suggest, truncate_list
+from muster.contracts.external import ExternalTask
 from muster.contracts.serving import Serving, find_serving
 from muster.engine import tracing
 from muster.engine.callbacks.base import LoopCallback
@@ -46,6 +47,10 @@ class InferenceConfig:
 
 def find_serving_class(config: TaskConfig) -> type[Serving]:
     task = config.task.build()
+    if isinstance(task, ExternalTask):
+        raise ConfigError(
+            f"{config.task} cannot predict, nor serve an export.\n  {task.export_advice}"
+        )
     if (serving := find_serving(task)) is None:
         fix = "" if tracing.is_built_in(type(task)) else " Give it a muster.Serving."
         raise ConfigError(

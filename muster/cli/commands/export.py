@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from muster.cli import console, inference_arguments
+from muster.config.compose import Composer
 from muster.config.overrides import parse_override
 from muster.contracts import ConfigError
-from muster.inference import export, export_folder, loading
+from muster.engine.resume import diff_configs
+from muster.inference import export, export_folder, external_export, loading
 from muster.inference.predictor import Predictor
+from muster.registry import entries
 from muster.registry.component import Component
 from muster.runs import storage
+from muster.runs.folder import RunFolder
 
 log = logging.getLogger("muster")
 
@@ -28,7 +32,7 @@ def command(argv: list[str]) -> int:
     format_help = (
         "savedmodel (the default), onnx, litert, or your own, with format.KEY=VALUE settings"
     )
-    parser.add_argument("--format", metavar="NAME", default="savedmodel", help=format_help)
+    parser.add_argument("--format", metavar="NAME", help=format_help)
     parser.add_argument("--quantize", choices=["int8", "float16"], help="for onnx and litert")
     loss_help = f"the most validation score that --quantize may cost, by default {export.MAX_LOSS}"
     parser.add_argument("--max-loss", type=float, metavar="X", help=loss_help)
@@ -43,6 +47,9 @@ def command(argv: list[str]) -> int:
     if invalid := [word for word in args.overrides if "=" not in word]:
         raise ConfigError(f"{invalid[0]}: expected KEY=VALUE. To name the folder, use --output.")
     run = inference_arguments.open_run(args.run, args.plugin)
+    if hasattr(entries.find("task", run.config()["task"]["name"]).target, "start_steps"):
+        return _export_external(run, args)
+    args.format = args.format or "savedmodel"
     kind = _choose_format(args)
     max_loss = export.MAX_LOSS if args.max_loss is None else args.max_loss
     inference = loading.configure(
@@ -56,9 +63,7 @@ def command(argv: list[str]) -> int:
     )
     kind_name = "tf_serving" if args.tf_serving else args.format
     name = "-".join(filter(None, [args.task, kind_name, kind.settings.get("quantize")]))
-    if "://" in (output := args.output or str(run.path / "export" / name)):
-        raise ConfigError(f"{output} is not a local folder. Name one with --output.")
-    folder = latest = Path(output).expanduser()
+    folder = latest = _choose_folder(run, args, name)
     if args.tf_serving:
         version = max(export_folder.list_versions(folder, force=args.force), default=0)
         latest, folder = folder / str(version), folder / str(version + 1)
@@ -95,6 +100,32 @@ def command(argv: list[str]) -> int:
         console.table(rows, ["", compared["metric"], "size", "latency"])
     console.say(f"\nsaved in {folder}")
     return 0
+
+
+def _export_external(run: RunFolder, args: argparse.Namespace) -> int:
+    composer = Composer(recorded=run.config())
+    config = composer.compose(["strategy=one_device", "threads=auto", *args.overrides]).run
+    advice = config.task.build().export_advice
+    flags = ("format", "quantize", "max_loss", "tf_serving", "check", "task", "threshold")
+    for flag in flags:
+        if getattr(args, flag) not in (None, False, [], external_export.KIND):
+            raise ConfigError(f"--{flag.replace('_', '-')}: not for {config.task}.\n  {advice}")
+    if changes := diff_configs(config.to_dict(), run.config(), ("strategy.*", "threads")):
+        raise ConfigError("These cannot change in an export:\n" + "\n".join(changes))
+    folder = _choose_folder(run, args, external_export.KIND)
+    record = external_export.export(run, config, args.checkpoint, folder, force=args.force)
+    if args.json:
+        _print_json(record, folder)
+    else:
+        console.say(f"weights of step {record['step']} ({args.checkpoint}), read back and equal")
+        console.say(f"saved in {folder}")
+    return 0
+
+
+def _choose_folder(run: RunFolder, args: argparse.Namespace, name: str) -> Path:
+    if "://" in (output := args.output or str(run.path / "export" / name)):
+        raise ConfigError(f"{output} is not a local folder. Name one with --output.")
+    return Path(output).expanduser()
 
 
 def _choose_format(args: argparse.Namespace) -> Component:

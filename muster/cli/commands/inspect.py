@@ -15,6 +15,7 @@ from muster.compat.keras3 import as_keras2
 from muster.config.run_config import TaskConfig, TaskName
 from muster.contracts import ConfigError, DataError, FedTask, tf
 from muster.contracts.errors import truncate_list
+from muster.contracts.external import ExternalTask
 from muster.data import indexing
 from muster.data.discovery.walk import PREVIEW_PREFIX
 from muster.data.io.images import is_own_png, to_png
@@ -72,6 +73,11 @@ def _inspect(name: TaskName, config: TaskConfig, seed: int, sheet: str | None) -
     """Loads one task's data as training does, but reports bad examples instead of stopping."""
     if isinstance(config.task.build(), FedTask):
         raise ConfigError(f"{config.task} has no data to inspect.")
+    if isinstance(config.task.build(), ExternalTask):
+        raise ConfigError(
+            f"{config.task} prepares its data itself. Inspect the files under a task that reads "
+            "them, such as task=classification, detection, instance or semantic."
+        )
     with indexing.choose(lazy=False):
         data, splitter = data_sources.standardise(config, data_sources.read(config))
     splits = data_sources.hold_out(config, splitter)

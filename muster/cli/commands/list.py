@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hydra.types import RunMode
 
@@ -34,6 +35,8 @@ def command(argv: list[str]) -> int:
         print_groups(composer)
         console.say("\nTop-level keys:")
         _print_settings(keys.TOP_LEVEL, "")
+    elif catalogue := _find_catalogues().get(flags.group):
+        console.table(catalogue.list_experiments(flags.entry))
     elif flags.group not in kinds:
         raise ConfigError(
             f"There is no group {flags.group!r}.{suggest(flags.group, kinds)}\n"
@@ -52,6 +55,19 @@ def print_groups(composer: Composer) -> None:
     console.say("\nParts, which the settings of those entries choose by name:")
     names = {kind: sorted(_list_options(composer, kind), key=len) for kind in entries.PARTS}
     console.table([(kind, truncate_list(x, 10) or "none yet") for kind, x in names.items()])
+    for name in _find_catalogues():
+        _print_experiments(name)
+
+
+def _find_catalogues() -> dict[str, Any]:
+    """Returns the tasks that run another framework's experiments."""
+    tasks = entries.of_kind("task").items()
+    return {name: x.target for name, x in tasks if hasattr(x.target, "list_experiments")}
+
+
+def _print_experiments(task: str) -> None:
+    console.say(f"\nExperiments of task={task}. For one's keys: muster list {task} NAME")
+    console.table(_find_catalogues()[task].list_experiments(None))
 
 
 def _list_options(composer: Composer, kind: str) -> dict[str, str]:
@@ -84,6 +100,8 @@ def _print_entry(composer: Composer, kind: str, name: str) -> None:
     if entry.defaults:
         chosen = (f"{key}={values.format_value(value)}" for key, value in entry.defaults.items())
         console.say(f"\nIt also sets: {' '.join(chosen)}")
+    if kind == "task" and name in _find_catalogues():
+        _print_experiments(name)
 
 
 def _print_inherited(composer: Composer, group: str, preset: str) -> None:

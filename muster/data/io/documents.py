@@ -14,6 +14,7 @@ from defusedxml.ElementTree import DefusedXMLParser
 
 from muster.compat.gc_pause import gc_paused
 from muster.contracts import DataError, limits
+from muster.contracts.buckets import to_data_path
 from muster.contracts.limits import LimitError
 from muster.data.io import text
 
@@ -82,7 +83,7 @@ def load_xml(path: Path) -> Element:
     return root
 
 
-class _StringLoader(yaml.BaseLoader):
+class _UniqueKeys(yaml.constructor.BaseConstructor):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
@@ -93,12 +94,37 @@ class _StringLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
+class _StringLoader(_UniqueKeys, yaml.BaseLoader):
+    pass
+
+
+class _SettingsLoader(_UniqueKeys, yaml.SafeLoader):
+    """Also takes `1e-4` for a number, and the tuples that `yaml.dump` writes for lists."""
+
+
+_SettingsLoader.add_constructor(
+    "tag:yaml.org,2002:python/tuple", yaml.SafeLoader.construct_yaml_seq
+)
+_SettingsLoader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
+
+
 def load_yaml(path: Path) -> Any:
     """Returns a dataset's YAML with every scalar as a string: a class may be `no` or `1.10`."""
+    return _load_yaml(path, _StringLoader)
+
+
+def load_settings_yaml(location: str) -> Any:
+    """Returns the typed values in another program's config file, at a path or a URL."""
+    return _load_yaml(to_data_path(location), _SettingsLoader)
+
+
+def _load_yaml(path: Path, loader: Any) -> Any:
     content = text.read_text(path)
     limits.check_yaml(content, path)
     try:
-        return yaml.load(content, _StringLoader)
+        return yaml.load(content, loader)
     except yaml.YAMLError as error:
         raise DataError(limits.format_yaml_error(error, content, path)) from None
     except RecursionError:

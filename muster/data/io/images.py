@@ -206,6 +206,20 @@ def to_png(array: np.ndarray | Image.Image) -> bytes:
     return buffer.getvalue()
 
 
+def to_jpeg_or_png(source: Any) -> bytes:
+    """Returns the pixels of `load` as a file: a plain JPEG's own bytes, and otherwise a PNG."""
+    if not isinstance(source, np.ndarray):
+        with _open_for_decoding(file := _to_image_file(source)) as (content, image):
+            is_turned = file.upright and image.getexif().get(ExifTags.Base.Orientation, 1) != 1
+            is_plain = image.format == "JPEG" and image.mode in ("L", "RGB") and not is_turned
+            if is_plain and not _lacks_jpeg_end(content):
+                if not file.checked:
+                    _probe_or_skip(file.path)
+                content.seek(0)
+                return content.read()
+    return to_png(load(source))
+
+
 def is_own_png(path: Path) -> bool:
     """Returns whether `to_png` wrote the file, and nothing has saved it again since."""
     with suppress(DataError, *_PIL_ERRORS), open_header(path, path) as image:

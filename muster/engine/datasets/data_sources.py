@@ -12,6 +12,7 @@ from typing import Any
 
 from muster.config.run_config import RunConfig, TaskConfig, TaskName
 from muster.contracts import ConfigError, Data, DataError, DataSpec, Examples
+from muster.contracts.external import ExternalTask
 from muster.contracts.hooks import ImpliesLabelType
 from muster.data import dataset, indexing, read_options
 from muster.data.holdout.splitter import HOLDOUT_KEYS, Holdout, Splitter
@@ -69,6 +70,8 @@ def standardise(
     data, splits = dataset.standardise(
         source, config.data.name, may_be_classes=label_type != "values"
     )
+    if isinstance(task := config.task.build(), ExternalTask):
+        data = task.describe_data(data)
     roots = list(_find_paths({name: config.data.settings[name] for name in config.data.entry.own}))
     return data, Splitter(splits, len(data.spec.classes), roots)
 
@@ -109,7 +112,8 @@ def source_key(config: TaskConfig) -> str:
     # An array of groups is no feature.
     unread = {*HOLDOUT_KEYS} - {"group", *config.data.entry.own}
     settings = {key: value for key, value in config.data.to_dict().items() if key not in unread}
-    return json.dumps([settings, make_options(config, None).implied_label_type])
+    owner = config.task.to_dict() if config.data.task_method else None
+    return json.dumps([settings, make_options(config, None).implied_label_type, owner])
 
 
 def are_built_in(config: RunConfig) -> bool:
@@ -153,7 +157,7 @@ def _build(
     """`data.bad_examples=stop` checks a large set in a pass of its own, to keep its fingerprint."""
     with read_options.applying(options):
         with indexing.choose(lazy):
-            source = config.data.build(trained)
+            source = config.data.bind(config.task).build(trained)
         if is_lazy(source) and config.data_settings.bad_examples == "stop":
             with indexing.choose(lazy=False):
                 source = dataclasses.replace(source, problems=config.data.build(trained).problems)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -29,6 +29,7 @@ from muster.engine.evaluation.metrics import DivergedError, Evaluation, MetricSe
 from muster.engine.evaluation.predictions import describe_batch
 from muster.engine.evaluation.tiles import Tiles
 from muster.engine.experiment import Experiment
+from muster.engine.external.evaluator import ExternalEvaluator
 from muster.engine.fed.evaluator import FedTaskEvaluator
 from muster.engine.loop import inputs, tf_data_feed
 from muster.engine.loop.feed import Feed
@@ -51,7 +52,11 @@ class Evaluator:
     ) -> None:
         kind = FedTaskEvaluator if experiment.is_fed else partial(_TaskEvaluator, pool=pool)
         self._split, self._bundles = split, [model.bundle for model in models.tasks.values()]
-        self._tasks = [kind(experiment, split, model, runtime) for model in models.tasks.values()]
+        self._tasks: Sequence[Any]
+        if models.external:
+            self._tasks = [ExternalEvaluator(experiment, models.external, runtime)]
+        else:
+            self._tasks = [kind(experiment, split, x, runtime) for x in models.tasks.values()]
 
     def evaluate(
         self,
@@ -72,7 +77,8 @@ class Evaluator:
             merged.metrics.update(own.metrics)
             merged.pictures.update(own.pictures)
             merged.captions.update(own.captions)
-            if UNSEEN in bundle.splits and split is None and max_batches is None:
+            can_rescore = UNSEEN in bundle.splits and not isinstance(task, ExternalEvaluator)
+            if can_rescore and split is None and max_batches is None:
                 for name, value in task.evaluate(UNSEEN, after_batch, None).metrics.items():
                     if "/" not in name.removeprefix(bundle.prefix):
                         merged.metrics[f"unseen/{name}"] = value

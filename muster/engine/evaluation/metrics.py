@@ -31,7 +31,7 @@ from muster.runs.per_example import PREDICTION_KINDS
 MetricValues = dict[str, float | None]
 
 # The other columns of a row in metrics.jsonl.
-_TAKEN_NAMES = ("step", "split", "loss", "learning_rate", "gradient_norm", "loss_scale")
+TAKEN_NAMES = ("step", "split", "loss", "learning_rate", "gradient_norm", "loss_scale")
 
 
 class DivergedError(MusterError):
@@ -105,7 +105,7 @@ class MetricSet:
         for name, metric in self._metrics.items():
             result = metric.result()
             for key, value in (result if isinstance(result, Mapping) else {name: result}).items():
-                if key in values or key in _TAKEN_NAMES:
+                if key in values or key in TAKEN_NAMES:
                     raise ConfigError(f"The metric name {key!r} is taken. Choose another.")
                 if (size := np.size(value)) != 1:  # type: ignore[arg-type]
                     raise ConfigError(f"The metric {key!r} gives {size} numbers, not one.")

@@ -20,9 +20,9 @@ from muster.runs.per_example import KINDS, PredictedExamples, ScoredExamples
 
 
 def identify(experiment: Experiment, split: str) -> list[ScoredExamples]:
-    """Returns each task's examples, as yet without statistics. A fed task has none."""
+    """Returns each task's examples, as yet without statistics."""
     found = []
-    for bundle in () if experiment.is_fed else experiment.tasks.values():
+    for bundle in experiment.tasks.values() if experiment.scores_examples else ():
         splitter, count = bundle.splitter, bundle.evaluated_size(split, experiment.trainer)
         ids = splitter.identify(bundle.splits[split]).contents
         names = bundle.names_by_split[split] = splitter.list_names(bundle.splits[split])
@@ -64,7 +64,7 @@ def add_predictions(
 ) -> list[PredictedExamples]:
     """Returns those of the tasks whose metrics keep any. It follows `identify`."""
     tasks = []
-    for bundle in () if experiment.is_fed else experiment.tasks.values():
+    for bundle in experiment.tasks.values() if experiment.scores_examples else ():
         indices, predictions = evaluator.per_example_predictions(bundle.name)
         examples, prefix = bundle.splits[split], bundle.prefix
         if predictions:

@@ -87,17 +87,24 @@ class Objective:
         }
 
     def _regularization_losses(self, group: ParamGroup) -> dict[str, tf.Tensor]:
-        losses, excluded = {}, self._trainer.l2_exclude
+        losses = {}
         if added := self._models.regularization_losses(self.tasks):
             losses["regularization"] = sum(tf.reduce_mean(tf.cast(x, tf.float32)) for x in added)
-        decayed = [
-            variable
-            for name, variable in self._models.trainable_of(self.tasks).items()
-            if name in group.names and not (excluded and re.search(excluded, name))
-        ]
-        if group.update.l2 and decayed:
+        if decayed := find_decayed(self._models.trainable_of(self.tasks), group, self._trainer):
             losses["l2"] = group.update.l2 * sum(map(tf.nn.l2_loss, decayed))
         return losses
+
+
+def find_decayed(
+    trainable: Mapping[str, tf.Variable], group: ParamGroup, trainer: Trainer
+) -> list[tf.Variable]:
+    """Returns the variables to which the group's L2 regularization applies, if it has any."""
+    excluded, names = trainer.l2_exclude, group.names if group.update.l2 else ()
+    return [
+        variable
+        for name, variable in trainable.items()
+        if name in names and not (excluded and re.search(excluded, name))
+    ]
 
 
 def _targets_function(task_model: TaskModel) -> Callable[[Batch, tf.Tensor], Batch]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from muster.contracts import ConfigError, Driver
 from muster.engine.experiment import Experiment
+from muster.engine.external.train_step import ExternalFeeder
 from muster.engine.fed.batches import driver_batches
 from muster.engine.loop import tf_data_feed
 from muster.engine.loop.feed import BatchFeeder, Feeder
@@ -98,7 +99,8 @@ def _find_obstacle(experiment: Experiment, state: TrainState, driver: Driver) ->
         return f"{experiment.config.trainer} works on the host between all steps"
     if any(metrics.needs_host for metrics in state.train_step.metrics.values()):
         return "the task has a HostMetric for training, which sees every step"
-    if state.runtime.devices.is_remote and not experiment.first_task.is_streamed:
+    is_streamed = experiment.first_task.is_streamed or experiment.is_external
+    if state.runtime.devices.is_remote and not is_streamed:
         return "a TPU pod's hosts run no Python, so only a tf.data source can feed a loop there"
     return None
 
@@ -110,6 +112,8 @@ def _make_feeder(
     driver: Driver,
     schedule_steps: int,
 ) -> Feeder:
+    if experiment.is_external:
+        return ExternalFeeder(experiment, state, progress.step)
     runtime, template = state.runtime, state.train_step.template
     batches = driver_batches(experiment, state, driver, progress.step)
     if batches is None:

@@ -63,20 +63,28 @@ class DatasetFeeder:
     def _make_dataset(self, context: tf.distribute.InputContext) -> tf.data.Dataset:
         template = self._template["train"][None].batch
         accumulate, size = template["index"].shape[1:]
-        key = int(make_rng(self._seed, "tf.data", context.input_pipeline_id).integers(2**62))
 
         def to_feed(number: tf.Tensor, fields: Example) -> tuple[tf.Tensor, ...]:
             batch = {name: tf.reshape(x, template[name].shape[1:]) for name, x in fields.items()}
             batch["index"] = tf.fill([accumulate, size], -1)
-            seed = tf.stack([tf.constant(key, tf.int64), number])
-            seeds = tf.random.stateless_uniform([2, accumulate, 2], seed, 0, 2**30, tf.int32)
-            return tuple(tf.nest.flatten(Feed(batch, seeds[0], seeds[1])))
+            seeds = draw_seeds(self._seed, context, number, accumulate)
+            return tuple(tf.nest.flatten(Feed(batch, *seeds)))
 
         examples = self._source.build(context, self._seed, self._first_step).repeat()
         batches = examples.batch(accumulate * size, drop_remainder=True)
         replicas = context.num_replicas_in_sync // context.num_input_pipelines
         feeds = batches.enumerate(self._first_step * replicas).map(to_feed)
         return feeds.prefetch(tf.data.AUTOTUNE)
+
+
+def draw_seeds(
+    seed: int, context: tf.distribute.InputContext, number: tf.Tensor, accumulate: int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the seeds of a host's `number`th `Feed`."""
+    key = int(make_rng(seed, "tf.data", context.input_pipeline_id).integers(2**62))
+    pair = tf.stack([tf.constant(key, tf.int64), number])
+    seeds = tf.random.stateless_uniform([2, accumulate, 2], pair, 0, 2**30, tf.int32)
+    return seeds[0], seeds[1]
 
 
 def evaluation_batches(source: TFDataFunction, size: int, shard: ShardSpec) -> Generator[Arrays]:

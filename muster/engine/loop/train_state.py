@@ -15,6 +15,7 @@ from muster.engine.distribute.runtime import Runtime
 from muster.engine.evaluation.evaluator import Evaluator
 from muster.engine.evaluation.metrics import DivergedError
 from muster.engine.experiment import Experiment
+from muster.engine.external.train_step import ExternalTrainStep
 from muster.engine.loop.train_step import TrainStep
 from muster.engine.model import variables
 from muster.engine.model.batch_norm import Recalibrator
@@ -45,7 +46,8 @@ class TrainState:
         self.updater = Updater(experiment, self.models, runtime)
         self.inputs = InputPool(self._trainer.input_workers, runtime.threads)
         self.evaluator = Evaluator(experiment, "validation", self.models, runtime, self.inputs)
-        self.train_step = TrainStep(experiment, self.models, self.updater, runtime)
+        kind = ExternalTrainStep if experiment.is_external else TrainStep
+        self.train_step = kind(experiment, self.models, self.updater, runtime)
         self.predict = make_predict(self.models.first.task, self.models.first.model, runtime)
         self.recalibrate = Recalibrator(experiment, self.models, runtime)
         self._averaged: dict[str, tf.Tensor] | None = None

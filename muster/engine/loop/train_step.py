@@ -125,11 +125,7 @@ class TrainStep:
         self.is_reproducible = not ops and (not self.traces or self.is_reproducible)
         self.traces[tasks] = function
         if ops:
-            log.warning(
-                "The step draws random numbers with hidden state (%s), so a resumed run will "
-                "differ. Use tf.random.stateless_* with seed=muster.next_seed().",
-                ", ".join(sorted(ops)),
-            )
+            self._warn_of_hidden_state(ops)
         return function
 
     def __call__(
@@ -150,6 +146,16 @@ class TrainStep:
             self.metrics[task].reset()
         return values
 
+    def _warn_of_hidden_state(self, ops: Iterable[str]) -> None:
+        log.warning(
+            "The step draws random numbers with hidden state (%s), so a resumed run will "
+            "differ. Use tf.random.stateless_* with seed=muster.next_seed().",
+            ", ".join(sorted(ops)),
+        )
+
+    def _make_replica_step(self, record: StepRecord) -> ReplicaStep:
+        return ReplicaStep(self, record, None)
+
     def _to_tensors(
         self, feeds: Feeds, rates: Sequence[float], driver_arrays: Mapping[str, np.ndarray]
     ) -> tuple[StepInput, list[tf.Tensor]]:
@@ -169,8 +175,8 @@ class TrainStep:
         return devices.first_replica(output), for_host
 
     def _replica_step(self, inputs: StepInput) -> tuple[StepOutput[tf.Tensor], Any]:
-        record = _StepRecord(inputs)
-        tracing.call(self.experiment.trainer.step, ReplicaStep(self, record, None))
+        record = StepRecord(inputs)
+        tracing.call(self.experiment.trainer.step, self._make_replica_step(record))
         for name in self.updater.groups:
             if f"{prefix(name)}loss" not in record.losses or name not in record.applied:
                 raise ConfigError(
@@ -186,7 +192,7 @@ class TrainStep:
 
 
 @dataclass
-class _StepRecord:
+class StepRecord:
     """Collects what the updates of a step compute on one replica: `Trainer.step` returns nothing.
 
     Attributes:
@@ -210,7 +216,7 @@ class ReplicaStep:
     methods must not be.
     """
 
-    def __init__(self, owner: TrainStep, record: _StepRecord, action: str | None) -> None:
+    def __init__(self, owner: TrainStep, record: StepRecord, action: str | None) -> None:
         self._owner, self._record, self._devices = owner, record, owner.runtime.devices
         self._group: ParamGroup = owner.updater.groups[action]
         self._update = self._group.update

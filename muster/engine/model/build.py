@@ -12,10 +12,12 @@ from muster.compat import keras3, keras_internals
 from muster.compat.tf_internals import variable_id
 from muster.config.run_config import TaskName
 from muster.contracts import ConfigError, Task, keras, next_seed, tf
+from muster.contracts.external import ExternalSteps
 from muster.contracts.seeds import preserve_global_rngs
 from muster.data.loader import EvalBatches, ShardSpec
 from muster.engine.distribute.runtime import Runtime
 from muster.engine.experiment import Experiment
+from muster.engine.external.build import start_steps
 from muster.engine.model import loaded_runs, variables
 from muster.engine.model.variables import NamedVariables
 from muster.engine.model.weight_sharing import WeightSharing
@@ -61,6 +63,7 @@ class ModelSet:
         batch_stats: The variables that the forward pass updates, such as batch norm's statistics.
         batch_norms: The batch-norm layers that are not frozen.
         loaded_runs: The digest of each other run's weights that a component has loaded.
+        external: The steps of an `ExternalTask`, if the run has one.
         pretrained: The origins of the pretrained weights that were loaded.
 
     Args:
@@ -90,7 +93,13 @@ class ModelSet:
             if not (guest and tf.distribute.has_strategy()):  # Then it joins that run's replicas.
                 stack.enter_context(devices.strategy.scope())
             self.loaded_runs = stack.enter_context(loaded_runs.collect())
-            self.tasks = {n: _build(b, sharing, training) for n, b in experiment.tasks.items()}
+            self.tasks: dict[TaskName, TaskModel]
+            self.external: ExternalSteps | None = None
+            if experiment.is_external:
+                self.external = start_steps(experiment, training=training)
+                self.tasks = {None: _adopt(experiment.first_task, self.external.model)}
+            else:
+                self.tasks = {n: _build(b, sharing, training) for n, b in experiment.tasks.items()}
         sharing.check({name: set(model.run_names.values()) for name, model in self.tasks.items()})
         self.first = next(iter(self.tasks.values()))
         self.pretrained: list[dict[str, str]] = []
@@ -193,9 +202,7 @@ def _build(bundle: TaskBundle, sharing: WeightSharing, training: bool) -> TaskMo
             "not be trained or saved.\n  Wrap the layer, as in muster.from_keras3(layer)(x), or "
             "return a model that is all Keras 3."
         )
-    layers = keras_internals.flatten_layers(model)
-    of_metrics = {id(v) for x in layers if isinstance(x, keras.metrics.Metric) for v in x.weights}
-    weights = variables.by_name(v for v in model.weights if id(v) not in of_metrics)
+    weights = _name_weights(model)
     if older := [name for name, variable in weights.items() if not sharing.has_created(variable)]:
         raise ConfigError(
             f"{component}: {older[0]} was made before the run, so neither the seed nor the "
@@ -206,6 +213,17 @@ def _build(bundle: TaskBundle, sharing: WeightSharing, training: bool) -> TaskMo
     if training:
         task = task.for_training(model, bundle.spec)
     return TaskModel(bundle, task, model, weights, names)
+
+
+def _adopt(bundle: TaskBundle, model: keras.Model) -> TaskModel:
+    weights = _name_weights(model)
+    return TaskModel(bundle, bundle.task, model, weights, {name: name for name in weights})
+
+
+def _name_weights(model: keras.Model) -> NamedVariables:
+    layers = keras_internals.flatten_layers(model)
+    of_metrics = {id(v) for x in layers if isinstance(x, keras.metrics.Metric) for v in x.weights}
+    return variables.by_name(v for v in model.weights if id(v) not in of_metrics)
 
 
 def _find_untracked(

@@ -12,6 +12,8 @@ from muster.contracts.errors import truncate_list
 from muster.contracts.hooks import HasPretrainedOrigin, HasPretrainedWeights
 from muster.engine.datasets.data_sources import find_warm_start_run
 from muster.engine.experiment import Experiment
+from muster.engine.external import takeover
+from muster.engine.external.tf_checkpoints import is_tf_checkpoint
 from muster.engine.loop.train_state import TrainState
 from muster.engine.model import class_outputs, variables
 from muster.engine.model.build import TaskModel
@@ -21,11 +23,19 @@ from muster.runs.storage import to_path
 log = logging.getLogger("muster")
 
 
-def load_initial_weights(experiment: Experiment, state: TrainState) -> None:
-    """Loads pretrained weights, then a warm start over them. A resumed run needs neither."""
+def load_initial_weights(experiment: Experiment, state: TrainState) -> int:
+    """Loads pretrained weights, then a warm start over them. A resumed run needs neither.
+
+    Returns:
+        The step that the run starts at, which is 0 unless it continues another framework's.
+    """
     trainer, models = experiment.trainer, state.models
-    values = _read_warm_start(experiment, state) if trainer.warm_start else {}
     models.pretrained, loaded = [], set[str]()
+    if models.external:
+        if (step := takeover.load_earlier_run(experiment, models, state.updater)) is not None:
+            return step
+        loaded = takeover.load_pretrained(models)
+    values = _read_warm_start(experiment, state) if trainer.warm_start else {}
     for task_model in models.tasks.values():
         model = task_model.model
         has_weights = isinstance(model, HasPretrainedWeights) and model.pretrained_weights
@@ -43,6 +53,7 @@ def load_initial_weights(experiment: Experiment, state: TrainState) -> None:
         message = "trainer.steps=0 scores a model with untrained variables: %s."
         log.warning(message, truncate_list(untrained, 3))
     state.updater.averages.restart()
+    return 0
 
 
 def load_matching(
@@ -71,7 +82,11 @@ def load_matching(
 
 def _read_warm_start(experiment: Experiment, state: TrainState) -> checkpoints.Arrays:
     setting = str(experiment.trainer.warm_start)
-    if (run := find_warm_start_run(setting)).path != (path := to_path(setting)):
+    run, path = find_warm_start_run(setting), to_path(setting)
+    if state.models.external and is_tf_checkpoint(setting):
+        values = takeover.name_values(state.models, state.models.external.read_weights(setting))
+        state.models.pretrained.append({"source": setting})
+    elif run.path != path:
         values = checkpoints.load(path, with_state=False).weights
     elif run.started:
         values = checkpoints.load_best_or_last(run.checkpoints, "best", with_state=False).weights
@@ -80,7 +95,7 @@ def _read_warm_start(experiment: Experiment, state: TrainState) -> checkpoints.A
     if pattern := experiment.trainer.warm_start_only:
         names = variables.match_names(values, pattern, "trainer.warm_start_only")
         values = {name: values[name] for name in names}
-    for name, model in state.models.tasks.items():
+    for name, model in () if state.models.external else state.models.tasks.items():
         try:
             values |= class_outputs.align(model, run.data(name).spec, values)
         except DataError:  # A checkpoint may have been copied out of its run.

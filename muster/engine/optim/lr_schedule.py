@@ -45,6 +45,7 @@ class LearningRateSchedule:
             self._peak *= examples_per_step / settings["reference_batch_size"]
         if not callable(multiplier := schedule.build(self.length, self._warmup)):
             raise ConfigError(f"{schedule} must return a function of the step.")
+        self._adds_warmup = not getattr(multiplier, "includes_warmup", False)
         self._multiplier = tf_function(
             lambda step: tf.reshape(tf.cast(tracing.call(multiplier, step), tf.float64), [])
         ).get_concrete_function(tf.TensorSpec([], tf.int64))
@@ -61,7 +62,7 @@ class LearningRateSchedule:
 
     def rates(self, steps: range) -> list[float]:
         """Returns the learning rate of each step."""
-        start, warmup = self._warmup_from, self._warmup
+        start, warmup = self._warmup_from, self._warmup if self._adds_warmup else 0
         multipliers = [start + (1 - start) * step / warmup for step in steps if step < warmup]
         later = list(steps[len(multipliers) :])
         if self._whole_epochs:

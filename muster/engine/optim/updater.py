@@ -61,6 +61,14 @@ class Updater:
                 optimizer = _build_optimizer(self.groups[update].update.optimizer, rate, params)
                 self._optimizers.append((optimizer, set(map(id, params))))
 
+    @property
+    def first_optimizer(self) -> Any:
+        return self._optimizers[0][0]
+
+    def set_count(self, updates: int) -> None:
+        """Sets the number of updates so far, on which the weight averages depend."""
+        self._count.assign(updates)
+
     def state(self) -> variables.NamedVariables:
         """Returns every variable that a resume must restore, apart from the model's."""
         scale = [self.loss_scale.factor, self.loss_scale.good_steps] if self.loss_scale else []

@@ -14,7 +14,8 @@ class WeightAverages:
 
     def __init__(self, trainer: Trainer, models: ModelSet) -> None:
         self._trainer, self._weights = trainer, models.weights
-        averaged = models.trainable | models.batch_stats
+        has_statistics = not models.external or models.external.averages_statistics
+        averaged = models.trainable | (models.batch_stats if has_statistics else {})
         self.means = _copy(averaged if trainer.average != "none" else {})
         self.slow = _copy(models.trainable if trainer.lookahead else {})
 

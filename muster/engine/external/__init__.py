@@ -1,0 +1,1 @@
+"""Runs an `ExternalTask`: its model, pipelines and steps, under Muster's loop and updates."""

@@ -1,0 +1,58 @@
+"""Gives a new run the weights, or the whole state, that an external task's framework has saved."""
+
+from __future__ import annotations
+
+import logging
+from typing import cast
+
+import numpy as np
+
+from muster.contracts import ConfigError
+from muster.contracts.external import ExternalSteps, Values
+from muster.engine.experiment import Experiment
+from muster.engine.model import variables
+from muster.engine.model.build import ModelSet
+from muster.engine.optim.updater import Updater
+
+log = logging.getLogger("muster")
+
+
+def name_values(models: ModelSet, values: Values) -> dict[str, np.ndarray]:
+    """Returns the values of the model's variables, by the run's names."""
+    by_id = {id(variable): value for variable, value in values}
+    return {name: by_id[id(x)] for name, x in models.weights.items() if id(x) in by_id}
+
+
+def load_pretrained(models: ModelSet) -> set[str]:
+    """Returns the names of the variables that the task has changed."""
+    before = variables.read(models.weights)
+    if (source := cast(ExternalSteps, models.external).load_pretrained()) is None:
+        return set()
+    after = variables.read(models.weights)
+    loaded = {name for name in after if not np.array_equal(before[name], after[name])}
+    log.info("%s has changed %d of the model's %d variables.", source, len(loaded), len(after))
+    models.pretrained.append({"source": source})
+    return loaded
+
+
+def load_earlier_run(experiment: Experiment, models: ModelSet, updater: Updater) -> int | None:
+    """Returns the step to start at, or None if the task takes over no run."""
+    optimizer = updater.first_optimizer if experiment.steps else None
+    if (earlier := cast(ExternalSteps, models.external).read_earlier_run(optimizer)) is None:
+        return None
+    source, step, values, averages = earlier
+    if 0 < experiment.steps <= step:
+        raise ConfigError(
+            f"trainer.steps={experiment.steps}: {source} is already at step {step}. Raise it to "
+            "train on, or set trainer.steps=0 to score the checkpoint."
+        )
+    for variable, value in values:
+        variables.write({"": variable}, {"": value})
+    updater.averages.restart()
+    means = updater.averages.means
+    known = {name: x for name, x in name_values(models, averages).items() if name in means}
+    variables.write({name: means[name] for name in known}, known)
+    updater.set_count(step)
+    models.pretrained.append({"source": source})
+    log.info("%s %s, at step %d.", "Continuing" if experiment.steps else "Scoring", source, step)
+    return step if experiment.steps else 0

@@ -1,0 +1,1 @@
+"""Calls Model Garden. Importing these modules loads it, and TensorFlow."""

@@ -1,0 +1,1 @@
+"""Reads, checks and translates an experiment's config. Nothing here loads TensorFlow."""
