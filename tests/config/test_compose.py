@@ -149,13 +149,14 @@ def test_every_option_composes():
 
     def overrides_for(group):
         registered = entries.of_kind(group) if group != "experiment" else ()
-        return [f"{group}={name}" for name in (*composer.presets(group), *registered)]
+        names = (name for name in (*composer.presets(group), *registered) if name != "garden")
+        return [f"{group}={name}" for name in names]  # Those need an experiment, in their tests.
 
     # Options that do not affect one another share a composition. Some models set other groups.
     plain_models = [
         f"model={name}"
         for name, entry in entries.of_kind("model").items()
-        if not entry.defaults.keys() & entries.GROUPS
+        if not entry.defaults.keys() & entries.GROUPS and name != "garden"
     ]
     independent = map(overrides_for, ("data", "optimizer", "schedule", "strategy"))
     commands = [list(filter(None, lines)) for lines in zip_longest(plain_models, *independent)]

@@ -7,6 +7,7 @@ from muster.engine import tracing
 from muster.registry import entries
 
 BUILT_IN_TASKS = [n for n, e in entries.of_kind("task").items() if tracing.is_built_in(e.target)]
+BUILT_IN_TASKS.remove("garden")  # Its steps are Model Garden's. See tests/tasks/garden.
 NEWER_MODELS = ["anchor_free", "detr", "vit", "convnext", "efficientnet", "mobilenet"]
 NEWER_MODELS += ["unet", "deeplabv3plus"]
 CASES = [*BUILT_IN_TASKS, "efficientdet", "table", *NEWER_MODELS]

@@ -144,7 +144,7 @@ FORMULAS = {formula.__name__: formula for formula in PLAIN} | {
 }
 
 
-OPTIMIZERS = list(entries.of_kind("optimizer"))
+OPTIMIZERS = [name for name in entries.of_kind("optimizer") if name != "garden"]
 
 
 @cache

@@ -91,7 +91,7 @@ def rates_of_all_options():
     return train_copies(actions, *SGD, "trainer.steps=30")[1]
 
 
-@pytest.mark.parametrize("name", ["main", *entries.of_kind("schedule")])
+@pytest.mark.parametrize("name", ["main", *sorted(entries.of_kind("schedule").keys() - {"garden"})])
 def test_the_logged_rate_is_the_formula_and_is_the_one_applied(name):
     _, formula = SCHEDULES["cosine" if name == "main" else name]
     weights, rates = run_of_all_schedules()

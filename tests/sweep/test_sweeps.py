@@ -311,7 +311,7 @@ def test_launchers_find_plugins_and_outlive_a_crash(launcher):
 BUILT_IN_TASKS = [
     name
     for name, entry in entries.of_kind("task").items()
-    if entry.target.__module__.startswith("muster.")
+    if entry.target.__module__.startswith("muster.") and name != "garden"
 ]
 ON_REPLICAS = ["strategy=mirrored", "trainer.steps=2", "trainer.eval_every=2", "sweep_dir=sweep"]
 SUPERNET = ["model.nodes=1", "model.channels=4", "model.operations=[none,skip,max_pool_3x3]"]

@@ -82,8 +82,9 @@ def expand_settings(
     _yield_to_overrides(params, layers, recorded, given, written)
     locations.check_remote(params)
     locations.make_absolute(params)
-    if not recorded and names["data"] == "garden":
-        locations.check_files(params, trains=merged.get("trainer.steps") != 0)
+    if not recorded:
+        trains = merged.get("trainer.steps") != 0 and names["data"] == "garden"
+        locations.check_files(params, trains=trains)
     own = _make_absolute(given) | {"task.params": {}}
     return [*layers, own | _list_stored(params, names, written, _select_params(recorded))]
 

@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 from muster import ConfigError, DataError
+from muster.tasks.garden.settings import catalogue, task_kinds
 from muster.tasks.garden.settings.params import PREFIX, Params, is_below
 
 _PATH_KEY = re.compile(r"^task\..*(path|file|_dir|checkpoint|label_map|_url)(\.[^.]+)?$")
@@ -64,15 +65,20 @@ def check_files(params: Params, *, trains: bool) -> None:
                 kind = "checkpoint" if key.endswith("checkpoint") else "file"
                 raise DataError(f"{PREFIX}{key}: there is no {kind} {pattern}.{_advise(key)}")
     inputs = [key for key in _list_inputs(params) if is_below(key, "task.train_data")]
-    if trains and not inputs and "task.train_data.input_path" in params.schema.defaults:
+    if trains and not inputs and _reads_files(params):
         key = "task.train_data.input_path"
         raise ConfigError(f"{PREFIX}{key} is required: the training data.{_advise(key)}")
 
 
 def has_validation(params: Params) -> bool:
-    is_standard = "task.validation_data.input_path" in params.schema.defaults
     inputs = (key for key in _list_inputs(params) if is_below(key, "task.validation_data"))
-    return params.is_on("task.validation_data") and (any(inputs) or not is_standard)
+    return params.is_on("task.validation_data") and (any(inputs) or not _reads_files(params))
+
+
+def _reads_files(params: Params) -> bool:
+    """A user's own Task may make its data without any."""
+    is_known = params.schema.experiment in catalogue.list_built_in() or task_kinds.find_kind(params)
+    return bool(is_known or _list_inputs(params))
 
 
 def describe_inputs(params: Params) -> tuple[str, str]:
