@@ -5,6 +5,8 @@ input_bound           throughput of a small model on full-size JPEGs, with and w
 startup               the detector's time to its first step, first evaluation and peak memory
 sweep                 a sweep of eight short trials, against eight launches
 config_error          time from launch to the error for a misspelled key
+garden_step           `task=garden`'s training throughput on the classifier's YAML file
+garden_sweep          `sweep`, with `task=garden` on Model Garden's own YAML file
 as_installed          only if named: `detector`, without giving Model Garden Muster's environment
 
 A ratio is Muster's value divided by Model Garden's, as the median of interleaved pairs of launches.
@@ -26,12 +28,20 @@ from typing import TypeVar
 from harness.benchmark import Benchmark, positive_int
 from harness.measurement import Measurement, Measurements, Target
 from harness.process import ROOT
-from model_garden.launchers import Launcher, ModelGarden, Muster, Setup, muster_environment
+from model_garden.launchers import (
+    GardenTask,
+    Launcher,
+    ModelGarden,
+    Muster,
+    Setup,
+    muster_environment,
+)
 from model_garden.workloads import CLASSIFIER, DETECTOR, INPUT_BOUND, Workload
 
 T = TypeVar("T")
 
 PARTS = ("detector", "classifier", "input_bound", "startup", "sweep", "config_error")
+PARTS += ("garden_step", "garden_sweep")
 TARGETS = {
     "detector": Target(at_least=1),
     "classifier": Target(at_least=1),
@@ -39,6 +49,8 @@ TARGETS = {
     "first_evaluation": Target(at_most=0.5),
     "peak_memory": Target(at_most=1),
     "sweep": Target(at_most=0.2),
+    "garden_step": Target(at_least=0.95),  # as fast, but for noise
+    "garden_sweep": Target(at_most=0.5),
 }
 LEARNING_RATES = [n / 1000 for n in range(1, 9)]
 WARMUP_WINDOWS = 2  # The first one includes tracing.
@@ -91,18 +103,16 @@ class Comparison:
         )
 
     def sweep(self) -> Measurements:
-        """Times Model Garden's eight launches once, with Muster's sweeps spread between them."""
-        muster, garden = [], 0.0
-        for launches, rate in enumerate(LEARNING_RATES, 1):
-            with self._garden.launch(INPUT_BOUND, 10, 10, [rate]) as process:
-                process.wait_for(self._garden.evaluation_line)
-                garden += process.seconds
-            while len(muster) < self._pairs * launches // len(LEARNING_RATES):
-                with self._muster.launch(INPUT_BOUND, 10, 10, LEARNING_RATES) as process:
-                    process.finish()
-                    muster.append(process.seconds)
-        results = compare("sweep", "s", muster, [garden] * len(muster))
-        return results | {"sweep/garden": Measurement(garden, "s")}
+        return self._compare_sweep("sweep", self._muster)
+
+    def garden_step(self) -> Measurements:
+        speeds = self._measure_throughput(
+            CLASSIFIER, [GardenTask(self._setup, "muster"), self._garden]
+        )
+        return compare("garden_step", "images/s", **speeds)
+
+    def garden_sweep(self) -> Measurements:
+        return self._compare_sweep("garden_sweep", GardenTask(self._setup, "muster"))
 
     def config_error(self) -> Measurements:
         seconds = defaultdict(list)
@@ -111,6 +121,20 @@ class Comparison:
                 process.wait_for(launcher.config_error_line)
                 seconds[launcher.name].append(process.seconds)
         return compare("config_error", "s", **seconds)
+
+    def _compare_sweep(self, name: str, launcher: Launcher) -> Measurements:
+        """Times Model Garden's eight launches once, with Muster's sweeps spread between them."""
+        muster, garden = [], 0.0
+        for launches, rate in enumerate(LEARNING_RATES, 1):
+            with self._garden.launch(INPUT_BOUND, 10, 10, [rate]) as process:
+                process.wait_for(self._garden.evaluation_line)
+                garden += process.seconds
+            while len(muster) < self._pairs * launches // len(LEARNING_RATES):
+                with launcher.launch(INPUT_BOUND, 10, 10, LEARNING_RATES) as process:
+                    process.finish()
+                    muster.append(process.seconds)
+        results = compare(name, "s", muster, [garden] * len(muster))
+        return results | {f"{name}/garden": Measurement(garden, "s")}
 
     def _compare_throughput(self, name: str, workload: Workload, garden: Launcher) -> Measurements:
         speeds = self._measure_throughput(workload, [self._muster, garden])

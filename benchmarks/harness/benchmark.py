@@ -114,10 +114,12 @@ def positive_int(text: str) -> int:
 
 
 def describe_cpu() -> str:
-    """Returns the CPU's model and core count, as in "AMD EPYC (2 cores)"."""
+    """Returns the CPU's model and the cores in use, as in "AMD EPYC (2 cores)"."""
     cpuinfo = Path("/proc/cpuinfo")
     model = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
-    return f"{model[1].strip() if model else platform.machine()} ({os.cpu_count()} cores)"
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    name = model[1].strip() if model else platform.machine()
+    return f"{name} ({cores} core{'' if cores == 1 else 's'})"
 
 
 def _absolute(text: str) -> Path:

@@ -30,6 +30,7 @@ from muster.engine.workers.pool import InputPool
 from muster.models.cells.genotype import Genotype
 from muster.models.cells.networks import OPERATIONS
 from muster.registry import entries, plugins
+from muster.tasks.garden.settings import catalogue
 from muster.tasks.search.evolution import SearchSpace
 
 plugins.load()
@@ -140,3 +141,16 @@ def time_exports(run_dir: Path, names: Sequence[str], photo: Path) -> dict[str, 
         calls[name]()
     rounds = [[100 * timeit.timeit(call, number=10) for call in calls.values()] for _ in range(5)]
     return dict(zip(names, np.transpose(rounds).tolist(), strict=True))
+
+
+def list_garden_experiments() -> list[str]:
+    return list(catalogue.list_built_in())
+
+
+def write_small_garden_config(experiment: str, folder: Path) -> Path:
+    """Writes made-up records, and the YAML file that shrinks the experiment and reads them."""
+    sys.path.append(str(ROOT / "tests" / "helpers"))
+    import garden_samples
+
+    changes = garden_samples.shrink(experiment, folder)
+    return garden_samples.write_yaml(folder / "small.yaml", changes)

@@ -123,8 +123,19 @@ class ModelGarden(Launcher):
         *,
         misspell: bool = False,
     ) -> TimedProcess:
-        setup, folder = self.setup, Path(tempfile.mkdtemp(dir=self.setup.scratch))
         (rate,) = learning_rates
+        folder = self.write_config(workload, steps, log_every, rate, misspell=misspell)
+        argv = [sys.executable, "-m", "official.vision.train", "--mode=train_and_eval"]
+        argv += [f"--experiment={workload.garden_experiment}", "--config_file=config.yaml"]
+        no_gpu = {"CUDA_VISIBLE_DEVICES": ""} if self.setup.device == "cpu" else {}
+        environment = {**os.environ, "NO_GCE_CHECK": "true", **no_gpu, **self.environment}
+        return TimedProcess([*argv, f"--model_dir={folder}/run"], environment, folder)
+
+    def write_config(
+        self, workload: Workload, steps: int, log_every: int, rate: float, *, misspell: bool
+    ) -> Path:
+        """Returns a new folder with a config.yaml."""
+        setup, folder = self.setup, Path(tempfile.mkdtemp(dir=self.setup.scratch))
         settings: dict[str, Any] = {
             "runtime.distribution_strategy": "tpu" if setup.device == "tpu" else "one_device",
             "runtime.num_gpus": int(setup.device == "gpu"),
@@ -159,11 +170,33 @@ class ModelGarden(Launcher):
             settings["runtime.tpu"] = "local"
         config = _unflatten(settings | workload.garden_settings)
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
-        argv = [sys.executable, "-m", "official.vision.train", "--mode=train_and_eval"]
-        argv += [f"--experiment={workload.garden_experiment}", "--config_file=config.yaml"]
-        no_gpu = {"CUDA_VISIBLE_DEVICES": ""} if setup.device == "cpu" else {}
-        environment = {**os.environ, "NO_GCE_CHECK": "true", **no_gpu, **self.environment}
-        return TimedProcess([*argv, f"--model_dir={folder}/run"], environment, folder)
+        return folder
+
+
+class GardenTask(Muster):
+    """Runs `task=garden` on the YAML file that `ModelGarden` runs."""
+
+    def launch(
+        self,
+        workload: Workload,
+        steps: int,
+        log_every: int,
+        learning_rates: Sequence[float] = (0.001,),
+        *,
+        misspell: bool = False,
+    ) -> TimedProcess:
+        folder = ModelGarden(self.setup, self.name).write_config(
+            workload, steps, log_every, learning_rates[0], misspell=misspell
+        )
+        argv = ["task=garden", f"task.experiment={workload.garden_experiment}"]
+        argv += [
+            "task.config=config.yaml",
+            *(["strategy=tpu"] if self.setup.device == "tpu" else []),
+        ]
+        if len(learning_rates) > 1:
+            argv += [f"optimizer.learning_rate={','.join(map(str, learning_rates))}", "--multirun"]
+        environment = {**os.environ, "MUSTER_CACHE_DIR": str(self.setup.scratch / "cache")}
+        return TimedProcess([sys.executable, ROOT / "run.py", *argv], environment, folder)
 
 
 def muster_environment(setup: Setup) -> dict[str, str]:

@@ -12,8 +12,9 @@ from hydra.types import RunMode
 from muster.config import overrides
 from muster.config.compose import Composed, Composer
 from muster.config.run_config import RunConfig
-from muster.contracts import ConfigError
+from muster.contracts import ConfigError, Task
 from muster.contracts.errors import suggest
+from muster.contracts.external import ExternalTask
 from muster.contracts.limits import TRIALS
 from muster.contracts.search import GridSearch, Search
 from muster.engine import tracing
@@ -161,8 +162,7 @@ def _find_objectives(search: GridSearch, configs: Iterable[Composed]) -> list[tu
             trainer = config.trainer.build()
             monitor = trainer.monitor or next(iter(scores))
             objectives[monitor, find_goal(monitor, scores, trainer)] = None
-        # Only these tasks are known to declare all of their metrics in `scores`.
-        elif all(tracing.is_built_in(type(t)) and len(t.scores) > 1 for t in tasks.values()):
+        elif all(map(_declares_all_metrics, tasks.values())):
             known = [*scores, "loss", "parameters", "examples_per_s"]
             for name in requested:
                 if name not in known and "/" not in name:
@@ -173,3 +173,8 @@ def _find_objectives(search: GridSearch, configs: Iterable[Composed]) -> list[tu
         names = " and ".join(f"{goal} {monitor}" for monitor, goal in objectives)
         raise ConfigError(f"A search needs one objective, but its trials have {names}.")
     return list(requested.items() or objectives)
+
+
+def _declares_all_metrics(task: Task) -> bool:
+    is_own = tracing.is_built_in(type(task)) and not isinstance(task, ExternalTask)
+    return is_own and len(task.scores) > 1

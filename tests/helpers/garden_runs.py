@@ -1,7 +1,10 @@
 """Tiny Model Garden experiments without randomness, under Muster and under their own trainer."""
 
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pytest
 from garden_samples import shrink, write_yaml
 
 from muster import keras, tf
@@ -60,10 +63,19 @@ def to_arguments(experiment, changes, file="experiment.yaml"):
     return ["task=garden", f"task.experiment={experiment}", f"task.config={path}"]
 
 
+@pytest.fixture
+def without_head_dropout(monkeypatch):
+    """No key of the experiment reaches the dropout in BERT's classifier."""
+    from official.nlp.modeling import models
+
+    monkeypatch.setattr(models, "BertClassifier", partial(models.BertClassifier, dropout_rate=0.0))
+
+
 class Reference:
     """Model Garden's own trainer, on one device."""
 
     def __init__(self, experiment, changes):
+        import official.common.registry_imports  # noqa: F401
         from official.core import exp_factory, task_factory, train_utils
 
         config = exp_factory.get_exp_config(experiment)
@@ -91,4 +103,4 @@ class Reference:
 
 def _to_floats(logs):
     names = {"training_loss": "loss", "validation_loss": "loss"}
-    return {names.get(name, name): float(value) for name, value in logs.items()}
+    return {names.get(name, name): np.asarray(value).item() for name, value in logs.items()}

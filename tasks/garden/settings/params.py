@@ -98,6 +98,8 @@ class Params:
             raise ConfigError(f"{where}: {reason}")
         if value == {} and key in self.schema.sections and self.is_on(key):
             return
+        if type(value) is int and isinstance(self.schema.defaults.get(key), float):
+            value = float(value)  # Their code would make an integer tensor of it.
         earlier = self.changes.get(key)
         if _are_sections(value) and _are_sections(earlier) and len(value) == len(earlier):
             value = [old | new for old, new in zip(earlier, value, strict=True)]

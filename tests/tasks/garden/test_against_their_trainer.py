@@ -6,14 +6,23 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from garden_runs import BERT, CLASSIFIER, DEEPLAB, RETINANET, Reference, list_changes, to_arguments
+from garden_runs import (
+    BERT,
+    CLASSIFIER,
+    DEEPLAB,
+    RETINANET,
+    Reference,
+    list_changes,
+    to_arguments,
+    without_head_dropout,  # noqa: F401 (a fixture)
+)
 from garden_samples import write_yaml
 from support import command, read_json, rows
 
 import muster
 from muster import tf
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_head_dropout")]
 
 
 def assert_same(ours, theirs, tolerance=1e-5):
@@ -22,12 +31,8 @@ def assert_same(ours, theirs, tolerance=1e-5):
 
 
 def assert_same_steps(run, theirs):
-    """They log the next step's learning rate, and Muster the one that it has used."""
-    ours = rows(run, "train")
-    for row, logs in zip(ours, theirs, strict=True):
+    for row, logs in zip(rows(run, "train"), theirs, strict=True):
         assert_same(row, {name: x for name, x in logs.items() if name != "learning_rate"})
-    rates = [logs["learning_rate"] for logs in theirs[:-1]]
-    assert [row["learning_rate"] for row in ours[1:]] == pytest.approx(rates, rel=1e-6)
 
 
 @pytest.mark.parametrize("experiment", [CLASSIFIER, RETINANET, DEEPLAB, BERT])
@@ -44,6 +49,9 @@ def test_ten_steps_and_an_evaluation(experiment):
     argv = [*to_arguments(experiment, changes | own), "trainer.warm_start=start", "run_dir=run"]
     result = muster.train(*argv)
     assert_same_steps("run", steps)
+    # They log the next step's learning rate, and Muster the one that it has used.
+    rates = [row["learning_rate"] for row in rows("run", "train")]
+    assert rates[1:] == pytest.approx([logs["learning_rate"] for logs in steps[:-1]], rel=1e-6)
     assert result["metrics"].keys() == metrics.keys()
     assert_same(result["metrics"], metrics)
 

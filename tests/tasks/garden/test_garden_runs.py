@@ -5,7 +5,13 @@ import json
 from pathlib import Path
 
 import pytest
-from garden_runs import BERT, CLASSIFIER, list_changes, to_arguments
+from garden_runs import (
+    BERT,
+    CLASSIFIER,
+    list_changes,
+    to_arguments,
+    without_head_dropout,  # noqa: F401
+)
 from in_process import in_process  # noqa: F401
 from loopback_workers import all_end_with, workers  # noqa: F401
 from stub_tpu import op_types, tpu  # noqa: F401
@@ -19,7 +25,7 @@ from muster.engine.external.train_step import ExternalFeeder
 
 
 @pytest.fixture
-def bert():
+def bert(without_head_dropout):
     return to_arguments(BERT, list_changes(BERT, "data", steps=4))
 
 
@@ -172,6 +178,7 @@ def test_the_step_the_loop_and_the_evaluation_trace_for_a_tpu(tpu):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_workers_score_the_whole_split(bert, workers):
     argv = [*bert, "task.params.task.metric_type=matthews_corrcoef"]
     all_end_with(0, workers(*[[*argv, "strategy=multi_worker", "run_dir=run"]] * 2))
