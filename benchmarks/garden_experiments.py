@@ -8,20 +8,22 @@ from __future__ import annotations
 import argparse
 import importlib
 import math
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from harness.benchmark import Benchmark
 from harness.measurement import Measurement, Measurements
 from harness.muster_internals import list_garden_experiments, write_small_garden_config
-from harness.process import call_in_new_process, read_metrics
+from harness.process import read_metrics
 
 import muster
 
 PROJECTS = {
     "darknet_classification": "yolo.common.registry_imports",
     "deep_mask_head_rcnn_resnetfpn_coco": "deepmac_maskrcnn.common.registry_imports",
-    "roformer/glue": "roformer.train",
-    "teams/sentence_prediction": "teams.train",
+    "bigbird/glue": "bigbird.experiment_configs",
+    "movinet_kinetics600": "movinet.train",
 }
 
 
@@ -42,8 +44,11 @@ def take_step(experiment: str, folder: Path) -> str:
 
 
 def measure(part: str, options: argparse.Namespace, scratch: Path) -> Measurements:
-    # Starting a process costs less than freeing a large model's graphs.
-    cause = call_in_new_process(take_step, part, scratch)
+    # Forking a process costs less than freeing a large model's graphs.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["muster", "official.common.registry_imports"])
+    with ProcessPoolExecutor(1, context) as executor:
+        cause = executor.submit(take_step, part, scratch).result()
     return {"works": Measurement(not cause, unit=cause)}
 
 

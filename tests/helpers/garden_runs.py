@@ -3,7 +3,6 @@
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 from garden_samples import shrink, write_yaml
 
@@ -25,6 +24,8 @@ _WITHOUT_RANDOMNESS = {
     "dropout_rate": 0.0,
     "attention_dropout_rate": 0.0,
 }
+# Without these, ten steps would end in constant masks and no boxes.
+_FOR_SCORES = {"norm_momentum": 0.5, "pre_nms_score_threshold": 0.0}
 _OWN = {
     CLASSIFIER: {
         "task.model.input_size": [32, 32, 3],
@@ -54,6 +55,8 @@ def list_changes(experiment, folder, steps=10):
     for key in Params(load_schema(experiment), {}).list_active():
         if (name := key.rpartition(".")[2]) in _WITHOUT_RANDOMNESS:
             changes[key] = _WITHOUT_RANDOMNESS[name]
+        if name in _FOR_SCORES:
+            changes[key] = _FOR_SCORES[name]
     changes = {key: x for key, x in changes.items() if ".dilated_resnet." not in key}
     return changes | {"task.train_data.global_batch_size": 4} | _OWN[experiment]
 
@@ -103,4 +106,5 @@ class Reference:
 
 def _to_floats(logs):
     names = {"training_loss": "loss", "validation_loss": "loss"}
-    return {names.get(name, name): np.asarray(value).item() for name, value in logs.items()}
+    numbers = {name: value for name, value in logs.items() if not name.startswith("image/")}
+    return {names.get(name, name): float(value) for name, value in numbers.items()}

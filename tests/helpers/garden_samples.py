@@ -52,6 +52,8 @@ _SMALL = {
     r"num_test_(clips|crops)": 1,
     r"(encoder|former)\.\w*\.?(hidden_size|intermediate_size)|(en|de)coder\.intermediate_size": 16,
     r"embedding_width": 16,
+    r"bigbird\.block_size": 2,
+    r"bigbird\.num_rand_blocks": 1,
     r"num_attention_heads": 2,
     r"vocab_size": len(VOCABULARY),
     r"seq_length|sequence_length|max_position_embeddings": TOKENS,
@@ -79,6 +81,8 @@ def shrink(experiment, folder):
         changes |= {f"task.{x}_data.output_size": [128, 128] for x in ("train", "validation")}
     for key in (key for key in active if key.endswith("warmup_steps") and active[key] is None):
         changes[key] = 2
+    for key in (key for key in active if key.endswith("initial_learning_rate") and not active[key]):
+        changes[key] = 0.01
     if "task.model.cls_heads" in active:
         changes["task.model.cls_heads"] = [{**active["task.model.cls_heads"][0], "inner_dim": 16}]
     is_text = "task.train_data.vocab_file_path" in active or "task.train_data.text_fields" in active

@@ -54,6 +54,7 @@ def test_ten_steps_and_an_evaluation(experiment):
     assert rates[1:] == pytest.approx([logs["learning_rate"] for logs in steps[:-1]], rel=1e-6)
     assert result["metrics"].keys() == metrics.keys()
     assert_same(result["metrics"], metrics)
+    assert result["best"]["value"] > 0
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adam_experimental"])

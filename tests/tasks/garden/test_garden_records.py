@@ -99,7 +99,7 @@ def test_their_decoder_reads_a_semantic_mask():
 @pytest.mark.slow
 def test_their_classifier_learns_a_folder_and_is_scored_on_held_out_images():
     write_swatches(Path("photos"))
-    changes = list_changes(CLASSIFIER, "data") | {"task.model.norm_activation.norm_momentum": 0.5}
+    changes = list_changes(CLASSIFIER, "data")
     changes["task.train_data.shuffle_buffer_size"] = 64
     argv = [*to_arguments(CLASSIFIER, changes), "data.path=photos", "optimizer=adam"]
     argv += ["trainer.steps=60", "trainer.batch_size=16", "schedule=constant", "run_dir=run"]
