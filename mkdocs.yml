@@ -16,6 +16,7 @@ nav:
       - tutorials/comparison.md
       - tutorials/pipeline.md
   - Guides:
+      - guides/model_garden.md
       - guides/configuration.md
       - guides/data.md
       - guides/splits.md

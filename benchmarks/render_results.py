@@ -15,7 +15,9 @@ import jinja2
 import learning
 import published_models
 import versus_model_garden
+from garden_experiments import PROJECTS
 from harness.measurement import RESULTS, Measurement, format_number
+from harness.muster_internals import list_garden_families
 from harness.process import ROOT, read_json
 
 README_TABLE = re.compile(r"(?<=<!-- results:start -->\n).*(?=<!-- results:end -->)", re.DOTALL)
@@ -69,6 +71,7 @@ def render(results_dir: Path = RESULTS) -> dict[Path, str]:
     context["learning_cases"] = learning.CASES
     context["models"] = published_models.MODELS
     context["memory_per_image_target"] = indexing.MEMORY_PER_IMAGE
+    context["garden_families"] = [*list_garden_families().items(), ("projects", PROJECTS)]
     context["assumed_rates"] = input_cost.ASSUMED_RATES
     table = environment.get_template("readme_table.md.jinja").render(context)
     return {

@@ -147,6 +147,14 @@ def list_garden_experiments() -> list[str]:
     return list(catalogue.list_built_in())
 
 
+def list_garden_families() -> dict[str, list[str]]:
+    """Returns the built-in experiments by the file that registers them."""
+    families: dict[str, list[str]] = {}
+    for name, file in catalogue.list_built_in().items():
+        families.setdefault(file.stem.removesuffix("_experiments"), []).append(name)
+    return families
+
+
 def write_small_garden_config(experiment: str, folder: Path) -> Path:
     """Writes made-up records, and the YAML file that shrinks the experiment and reads them."""
     sys.path.append(str(ROOT / "tests" / "helpers"))

@@ -86,6 +86,9 @@ class ExternalTask(Protocol):
     def describe_data(self, data: Data) -> Data:
         """Returns the source's data as the task will use it."""
 
+    def name_parts(self) -> Mapping[str, str]:
+        """Returns what stands behind the placeholder `model`, `optimizer` and `schedule`."""
+
     def start_steps(
         self,
         settings: Mapping[str, Any],

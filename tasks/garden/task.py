@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, NoReturn
 
 from muster import Batch, Data, DataSpec, Examples, Losses, Schedule, Task, register
-from muster.tasks.garden.settings import catalogue, expansion, locations, task_kinds
+from muster.tasks.garden.settings import catalogue, expansion, locations, task_kinds, translation
 from muster.tasks.garden.settings.params import Params
 from muster.tasks.garden.settings.schema import load_schema
 
@@ -77,6 +77,11 @@ class Garden(Task):
         spec = dataclasses.replace(data.spec, input_shape=size if all(size) else ())
         guesses = {key: x for key, x in data.guesses.items() if key != "data.image_size"}
         return dataclasses.replace(data, spec=spec, guesses=guesses)
+
+    def name_parts(self) -> Mapping[str, str]:
+        kinds = {"optimizer": translation.OPTIMIZER, "schedule": translation.SCHEDULE}
+        names = {group: str(self.resolved.get(f"{key}.type")) for group, key in kinds.items()}
+        return {"model": self.experiment, **names}
 
     def start_steps(
         self,

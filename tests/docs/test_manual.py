@@ -38,6 +38,7 @@ SEARCH_TERMS = {
     "guides/export": "SavedModel, TFLite, deployment",
     "guides/extending": "custom metrics, callbacks, GAN",
     "guides/pretrained": "Hugging Face, timm, LoRA, linear probe, zero-shot, ViT, DINOv2",
+    "guides/model_garden": "params_override, model_dir, init_checkpoint, TFDS",
     "guides/predict": "inference",
     "guides/runs": "experiment tracking, TensorBoard, MLflow",
     "guides/input": "throughput, bottleneck",

@@ -103,9 +103,9 @@ class _SettingsLoader(_UniqueKeys, yaml.SafeLoader):
 
 
 _SettingsLoader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", yaml.SafeLoader.construct_yaml_seq
+    "tag:yaml.org,2002:python/tuple", _SettingsLoader.construct_yaml_seq
 )
-_SettingsLoader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_SettingsLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
 

@@ -8,7 +8,7 @@ from typing import Any
 import official.common.registry_imports  # noqa: F401 (It registers the experiments.)
 from official.core import exp_factory
 
-from muster import ConfigError
+from muster import ConfigError, tf
 from muster.tasks.garden.settings import translation
 from muster.tasks.garden.settings.params import Params, unflatten
 
@@ -30,4 +30,5 @@ def translate_back(settings: Mapping[str, Any], precision: str) -> dict[str, Any
     """Returns the run's values under Model Garden's names, since a Task may read them."""
     own = {**settings, "precision": precision}
     own["trainer.eval_batch_size"] = own["trainer.eval_batch_size"] or own["trainer.batch_size"]
-    return {key: own[name] for key, name in translation.RENAMED.items() if own[name] is not None}
+    theirs = {key: own[name] for key, name in translation.RENAMED.items() if own[name] is not None}
+    return theirs | {"runtime.num_gpus": len(tf.config.get_visible_devices("GPU"))}

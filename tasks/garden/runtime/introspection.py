@@ -55,7 +55,7 @@ def _walk(
             kinds = [typing.get_origin(x) or x for x in (hint, *_list_alternatives(hint))]
             classes = [x for x in kinds if isinstance(x, type)]
             kind = next((x for x in classes if issubclass(x, hyperparams.ParamsDict)), None)
-            if kind in (None, hyperparams.Config, *ancestors):
+            if kind is None or kind in (hyperparams.Config, *ancestors):
                 if kind or Any in kinds or any(issubclass(x, Mapping) for x in classes):
                     sections[key] = "open"
                 continue

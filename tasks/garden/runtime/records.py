@@ -43,7 +43,7 @@ def convert(
                 f"Cannot write TFRecords in {root}: {error.strerror}. Set "
                 f"{index_cache.FOLDER_VARIABLE} to another folder."
             ) from None
-        own = {"input_path": [str(folder / name) for name in summary["shards"]]}
+        own: dict[str, Any] = {"input_path": [str(folder / name) for name in summary["shards"]]}
         own |= {"file_type": "tfrecord", **encoder.list_data_changes(summary)}
         changes |= {f"task.{role}_data.{key}": value for key, value in own.items()}
         if role == "validation" and summary["coco"]:

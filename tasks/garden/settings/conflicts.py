@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from muster import ConfigError
-from muster.tasks.garden.settings import task_kinds, translation
+from muster.tasks.garden.settings import locations, task_kinds, translation
 from muster.tasks.garden.settings.params import PREFIX, Params, is_below
 
 _SET_BY_DATA = (
@@ -74,6 +74,8 @@ def check_run(
         own = tuple(key for key in given if key.startswith("data.") and key != "data.name")
         refuse(own, "the experiment reads its own files. This needs data.path.")
         refuse(("trainer.epochs",), "the data's size is unknown. Set trainer.steps.")
+        if not locations.has_validation(params):
+            refuse(("trainer.patience", "trainer.monitor"), "there is no validation data.")
     else:
         find_data_source(params)
     for group, section in (

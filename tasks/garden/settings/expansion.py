@@ -86,6 +86,8 @@ def expand_settings(
         trains = merged.get("trainer.steps") != 0 and names["data"] == "garden"
         locations.check_files(params, trains=trains)
     own = _make_absolute(given) | {"task.params": {}}
+    if isinstance(start := given.get("trainer.warm_start"), str):
+        own["trainer.warm_start"] = locations.pin_checkpoint(start)
     return [*layers, own | _list_stored(params, names, written, _select_params(recorded))]
 
 
@@ -114,7 +116,7 @@ def _make_absolute(given: Layer) -> Layer:
         files = files if isinstance(files, list) else [files]
         settings["task.config"] = [locations.to_absolute(str(file)) for file in files]
     if folder := given.get("task.model_dir"):
-        settings["task.model_dir"] = locations.to_absolute(str(folder)).removesuffix(".index")
+        settings["task.model_dir"] = locations.pin_checkpoint(locations.to_absolute(str(folder)))
     return settings
 
 
@@ -168,6 +170,11 @@ def _yield_to_overrides(
                 params.set(key, dtype)
         if precision != "float16" and "trainer.loss_scale" not in given:
             layers.append({"trainer.loss_scale": "dynamic"})
+    # A default for ImageNet on a pod does not suit a user's own folder.
+    is_unset = "task.validation_data.global_batch_size" not in params.changes
+    is_unset &= "trainer.eval_batch_size" not in given and not recorded
+    if given["data.name"] != "garden" and is_unset:
+        layers.append({"trainer.eval_batch_size": None})
     if given.get("trainer.eager") is True and "trainer.steps_per_loop" not in given:
         layers.append({"trainer.steps_per_loop": "auto"})
     if given.get("trainer.average") == "none" and "trainer.average_start" not in given:

@@ -6,6 +6,8 @@ import glob
 import hashlib
 import os
 import re
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from muster import ConfigError, DataError
@@ -41,11 +43,23 @@ def to_absolute(location: str) -> str:
     return location if "://" in location else os.path.abspath(os.path.expanduser(location))
 
 
+def pin_checkpoint(location: str) -> str:
+    """Names a local folder's latest checkpoint, so that a later one makes another config."""
+    with suppress(OSError, UnicodeError):
+        state = Path(location, "checkpoint").read_text("utf-8")
+        if latest := re.search(r'^model_checkpoint_path: "(.+)"', state, re.M):
+            prefix = os.path.join(location, os.path.basename(latest[1]))
+            return prefix if os.path.isfile(f"{prefix}.index") else location
+    return location.removesuffix(".index")
+
+
 def make_absolute(params: Params) -> None:
     """A run can then be resumed from any folder."""
     for key, value in params.list_active().items():
         if _is_path(key, value):
             paths = [",".join(map(to_absolute, _split(key, text))) for text in _as_list(value)]
+            if key == "task.init_checkpoint":
+                paths = list(map(pin_checkpoint, paths))
             if (absolute := paths if isinstance(value, list) else paths[0]) != value:
                 params.changes[key] = absolute
 
@@ -60,7 +74,7 @@ def check_files(params: Params, *, trains: bool) -> None:
         for pattern in (x for text in _as_list(value) for x in _split(key, text)):
             found = [pattern] if "://" in pattern else _match(pattern)
             if key.endswith("init_checkpoint") and "://" not in pattern:
-                found = _match(f"{pattern}.index") or _match(f"{pattern}/checkpoint")
+                found = _match(f"{pattern}.index")
             if not found:
                 kind = "checkpoint" if key.endswith("checkpoint") else "file"
                 raise DataError(f"{PREFIX}{key}: there is no {kind} {pattern}.{_advise(key)}")

@@ -14,7 +14,7 @@ PREFIX = "task.params."
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Returns the leaves by dotted key. An empty section is a leaf."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
         flat |= flatten(value, f"{key}.") if value and isinstance(value, Mapping) else {key: value}
@@ -57,7 +57,7 @@ class Params:
     def is_on(self, section: str) -> bool:
         """Returns whether a section has keys, and is not null."""
         if section in self.changes:
-            return self.changes[section] == {}
+            return bool(self.changes[section] == {})
         is_null = section in self.schema.defaults
         return not is_null or any(is_below(key, section) for key in self.changes)
 
@@ -100,7 +100,7 @@ class Params:
             return
         if type(value) is int and isinstance(self.schema.defaults.get(key), float):
             value = float(value)  # Their code would make an integer tensor of it.
-        earlier = self.changes.get(key)
+        earlier: Any = self.changes.get(key)
         if _are_sections(value) and _are_sections(earlier) and len(value) == len(earlier):
             value = [old | new for old, new in zip(earlier, value, strict=True)]
         related = [other for other in self.changes if is_below(other, key) or is_below(key, other)]

@@ -47,7 +47,7 @@ def test_files_merge_in_order_and_their_sections_become_defaults():
     flat = settings(*RESNET, f"{DECAY}=1e-5", a=a, b=b)
     expected = {
         **{"trainer.steps": 90, "trainer.log_every": 20, "trainer.steps_per_loop": 10},
-        **{"trainer.batch_size": 8, "trainer.eval_batch_size": 4096, "trainer.xla": False},
+        **{"trainer.batch_size": 8, "trainer.eval_batch_size": None, "trainer.xla": False},
         **{"precision": "float16", "trainer.loss_scale": 128, "optimizer.learning_rate": 0.4},
         **{"strategy.name": "mirrored", "strategy.replicas": 4, "schedule.warmup_steps": 1560},
         **{"trainer.average": "ema", "trainer.average.decay": 0.9, DECAY: 1e-5},
@@ -163,6 +163,14 @@ def test_a_remote_place_that_the_user_wrote_is_kept_even_if_it_is_the_default():
     flat = settings(*argv, a={"task.init_checkpoint": default})
     assert flat["task.params.task.init_checkpoint"] == default
     assert settings(*argv, "trainer.warm_start=.")["task.params.task.init_checkpoint"] == ""
+
+
+def test_a_folder_stands_for_its_latest_checkpoint_at_the_time():
+    Path("theirs").mkdir()
+    Path("theirs/ckpt-5.index").touch()
+    Path("theirs/checkpoint").write_text('model_checkpoint_path: "/moved/from/ckpt-5"\n')
+    for key in ("task.model_dir", "trainer.warm_start", "task.params.task.init_checkpoint"):
+        assert settings(*RESNET, f"{key}=theirs")[key] == str(Path("theirs/ckpt-5").absolute())
 
 
 def test_other_tasks_refuse_its_placeholders_and_point_here_for_its_checkpoints():
