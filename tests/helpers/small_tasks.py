@@ -10,6 +10,8 @@ BUILT_IN_TASKS = [n for n, e in entries.of_kind("task").items() if tracing.is_bu
 BUILT_IN_TASKS.remove("garden")  # Its steps are Model Garden's. See tests/tasks/garden.
 NEWER_MODELS = ["anchor_free", "detr", "vit", "convnext", "efficientnet", "mobilenet"]
 NEWER_MODELS += ["unet", "deeplabv3plus"]
+# DARTS has the network of CARS, and the panoptic task has Mask R-CNN inside.
+_MADE_OF_OTHERS = ("cars", "instance", "multitask", "efficientdet")
 CASES = [*BUILT_IN_TASKS, "efficientdet", "table", *NEWER_MODELS]
 
 TINY_VIT = [
@@ -75,5 +77,10 @@ def small_run(case):
 
 
 def mark_slow(case, *, is_variant=False):
-    """CI checks each task once. Its further models and modes would take a quarter of an hour."""
-    return [pytest.mark.slow, *[pytest.mark.exhaustive] * (is_variant or case in NEWER_MODELS)]
+    """CI checks each kind of step once. The further models and modes would take half an hour."""
+    is_repeat = is_variant or case in NEWER_MODELS or case in _MADE_OF_OTHERS
+    return [pytest.mark.slow, *[pytest.mark.exhaustive] * is_repeat]
+
+
+def as_slow_cases(cases):
+    return [pytest.param(case, marks=mark_slow(case)) for case in cases]

@@ -23,7 +23,10 @@ def make_pixels(height, width):
     return np.float32(blocks.repeat(8, 1).repeat(8, 2))
 
 
-@pytest.mark.parametrize("case", [name for name in STORED if "/" in name])
+@pytest.mark.parametrize(
+    "case",  # ViT-Base is a large download, and no preset.
+    [pytest.param(x, marks=[pytest.mark.exhaustive] * ("base" in x)) for x in STORED if "/" in x],
+)
 def test_the_outputs_are_pytorchs(case):
     source, size = case.split()[0], tuple(map(int, case.split()[1:]))
     outputs = published.load(source, size)(make_pixels(*size)).numpy()[0]

@@ -14,7 +14,15 @@ from muster.tasks.text.task import INPUTS
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["minilm", "distilbert", "bert_base", "roberta_base"])
+@pytest.mark.parametrize(
+    "preset",  # MiniLM has BERT's layers.
+    [
+        "minilm",
+        "distilbert",
+        "roberta_base",
+        pytest.param("bert_base", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_preset_equals_transformers(preset):
     keras.backend.clear_session()
     stored = read_json(Path(__file__).with_name("pytorch_text_outputs.json"))

@@ -8,7 +8,7 @@ import in_process as in_process_helper
 import numpy as np
 import optuna
 import pytest
-from small_tasks import BUILT_IN_TASKS, small_run
+from small_tasks import BUILT_IN_TASKS, as_slow_cases, small_run
 from support import TOY, command, read_json, rows, shared_data, train_toy
 from trained import refused
 
@@ -189,8 +189,7 @@ def test_train_points_to_run_sweep():
         train_toy("data.folds=3")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("task", [x for x in BUILT_IN_TASKS if x != "reinforcement"])
+@pytest.mark.parametrize("task", as_slow_cases(x for x in BUILT_IN_TASKS if x != "reinforcement"))
 def test_every_task_runs_a_fold_and_keeps_results_that_give_its_metrics(task):
     brief = ["trainer.steps=2", "trainer.eval_batch_size=64", "trainer.pictures=0", "run_dir=run"]
     small = [line for line in small_run(task) if "eval_batches" not in line]

@@ -14,6 +14,7 @@ import numpy as np
 import orbit
 import psutil
 import pytest
+from small_tasks import as_slow_cases
 from support import (
     TINY_DETECTOR,
     TINY_TWO_STAGE,
@@ -348,8 +349,7 @@ def test_the_task_list_comes_from_the_registry():
     assert SMALL_SETTINGS.keys() <= set(BUILT_IN_TASKS)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("task", BUILT_IN_TASKS)
+@pytest.mark.parametrize("task", as_slow_cases(BUILT_IN_TASKS))
 def test_every_task_runs_in_a_sweep_on_replicas(task, in_process):
     assert command("-m", f"task={task}", *SMALL_SETTINGS.get(task, []), *ON_REPLICAS) == 0
     (trial,) = trials()
