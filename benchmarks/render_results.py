@@ -64,6 +64,7 @@ def render(results_dir: Path = RESULTS) -> dict[Path, str]:
     environment.filters |= {
         "number": lambda m, digits=3: format_number(m.value, digits),
         "fixed": lambda m, decimals: f"{m.value:.{decimals}f}",
+        "works_in": lambda part, results: results[part]["works"].value,
         "range": lambda m, digits=3: " to ".join(format_number(x, digits) for x in m.spread),
     }
     context = {path.stem: Results(path) for path in results_dir.glob("*.json")}

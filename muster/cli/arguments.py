@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 log = logging.getLogger("muster")
 
 
+_MODEL_GARDEN_FLAGS = {
+    "config_file": "task.config=FILE",
+    "params_override": "task.params.KEY=VALUE",
+    "model_dir": "run_dir=DIR, or task.model_dir=DIR to continue its run",
+}
 RUN_HELP = "a run folder, best:SWEEP or tag:NAME"
 DESCRIBE = "\0describe"
 """Given only this argument, which no shell can pass, a command raises `ParserFound`."""
@@ -55,6 +60,8 @@ class Parser(argparse.ArgumentParser):
             flag = unknown[0].partition("=")[0]
             word, flags = flag.lstrip("-"), [x[2:] for x in self.flags() if x.startswith("--")]
             hint = suggest(word, flags, "--")
+            if word in _MODEL_GARDEN_FLAGS:
+                hint = f" For Model Garden's flag, use task=garden {_MODEL_GARDEN_FLAGS[word]}."
             is_setting = (
                 "." in word or word in (*keys.CHOICES, *keys.TOP_LEVEL) or "=" in unknown[0]
             )

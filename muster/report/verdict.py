@@ -134,6 +134,9 @@ def _explain(comparison: Comparison) -> str:
     lacking = [scores.run.path for side in comparison.scored for scores in side if not scores.tasks]
     if not lacking:
         return f"The metric {comparison.metric} keeps no per-example results."
+    runs = (scores.run for side in comparison.scored for scores in side)
+    if any(run.folder.result().get("per_example_results") is False for run in runs):
+        return "This task keeps no per-example results. Train each side with several seeds."
     flags = [] if comparison.split == "validation" else ["--split", comparison.split]
     flags += [f"data.path={comparison.data}"] if comparison.data else []
     commands = (shlex.join(["muster", "evaluate", path, *flags]) for path in lacking)

@@ -33,7 +33,8 @@ class ExampleWriter(LoopCallback):
         self._experiment, self._evaluator, self._progress = experiment, evaluator, progress
         self._folder, self._background = folder, background
         self._examples = scored_examples.identify(experiment, "validation")
-        folds = experiment.tasks.items() if experiment.is_fold else ()
+        has_predictions = experiment.is_fold and experiment.scores_examples
+        folds = experiment.tasks.items() if has_predictions else ()
         self._sources = {name: list(_describe_sources(bundle)) for name, bundle in folds}
 
     def after_evaluation(self, run: CallbackRun, step: int, metrics: Row) -> None:

@@ -75,6 +75,7 @@ class ResultWriter(LoopCallback):
             "best_metrics": dict(progress.best_metrics),
             "examples": experiment.sizes,
             **({"trained_on": trained_on} if trained_on else {}),
+            **({"per_example_results": False} if experiment.is_external else {}),
             "classes": experiment.classes,
             "parameters": self._parameters,
             "weights_sha256": self.checkpointer.weights_sha256,

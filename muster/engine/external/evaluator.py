@@ -27,11 +27,7 @@ log = logging.getLogger("muster")
 
 
 class ExternalEvaluator:
-    """Every worker reads the whole split, because a reducer sees only its own worker's batches.
-
-    Attributes:
-        predictions: Always empty.
-    """
+    """Every worker reads the whole split, because a reducer sees only its own worker's batches."""
 
     def __init__(self, experiment: Experiment, steps: ExternalSteps, runtime: Runtime) -> None:
         self._experiment, self._steps, self._devices = experiment, steps, runtime.devices
@@ -39,7 +35,6 @@ class ExternalEvaluator:
         runtime.devices.check_batch(key, size)
         self._step = tracing.to_graph(self._distributed_step, runtime)
         self._has_warned = False
-        self.predictions: list[dict[str, Any]] = []
 
     def evaluate(
         self, split: str, after_batch: Callable[[int, int], None], max_batches: int | None

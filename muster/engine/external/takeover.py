@@ -23,6 +23,17 @@ def name_values(models: ModelSet, values: Values) -> dict[str, np.ndarray]:
     return {name: by_id[id(x)] for name, x in models.weights.items() if id(x) in by_id}
 
 
+def warn_if_all_is_scored(experiment: Experiment) -> None:
+    """Another framework's checkpoint does not say which examples it was trained on."""
+    splits = experiment.first_task.splits
+    if splits["validation"] is experiment.first_task.splitter.splits.get("train"):
+        log.warning(
+            "trainer.steps=0 holds nothing out, and scores all %d examples. If these weights were "
+            "trained on some, the score is too high. data.holdout=0.2 gives a run's default split.",
+            len(splits["validation"]),
+        )
+
+
 def load_pretrained(models: ModelSet) -> set[str]:
     """Returns the names of the variables that the task has changed."""
     before = variables.read(models.weights)
@@ -54,5 +65,6 @@ def load_earlier_run(experiment: Experiment, models: ModelSet, updater: Updater)
     variables.write({name: means[name] for name in known}, known)
     updater.set_count(step)
     models.pretrained.append({"source": source})
-    log.info("%s %s, at step %d.", "Continuing" if experiment.steps else "Scoring", source, step)
+    verb = "Continuing" if experiment.steps else "Scoring"
+    log.info("%s %s, which has been trained for %d steps.", verb, source, step)
     return step if experiment.steps else 0

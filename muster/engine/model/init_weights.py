@@ -32,6 +32,7 @@ def load_initial_weights(experiment: Experiment, state: TrainState) -> int:
     trainer, models = experiment.trainer, state.models
     models.pretrained, loaded = [], set[str]()
     if models.external:
+        takeover.warn_if_all_is_scored(experiment)
         if (step := takeover.load_earlier_run(experiment, models, state.updater)) is not None:
             return step
         loaded = takeover.load_pretrained(models)

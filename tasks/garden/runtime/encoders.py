@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from muster import DataError, DataSpec, Example, Facts
+from muster import ConfigError, DataError, DataSpec, Example, Facts
 from muster.data.io import images
 from muster.data.structures import masks
 from muster.data.structures.boxes import GroundTruth
@@ -176,7 +176,14 @@ class _Masks(Encoder):
         return changes | {"groundtruth_padded_size": summary["largest"]}
 
     def list_task_changes(self) -> dict[str, Any]:
-        return {"task.losses.ignore_label": _IGNORED} | super().list_task_changes()
+        changes: dict[str, Any] = {"task.losses.ignore_label": _IGNORED}
+        for key in ("task.train_data.output_size", "task.validation_data.output_size"):
+            if not self.params.get(key):  # Some experiments leave it to their YAML files.
+                size = (self.params.get("task.model.input_size") or [None])[:2]
+                if not all(size):
+                    raise ConfigError(f"{PREFIX}{key} is required: [height,width].")
+                changes[key] = size
+        return changes | super().list_task_changes()
 
 
 def choose_encoder(params: Params, spec: DataSpec) -> Encoder:

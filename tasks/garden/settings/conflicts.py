@@ -7,13 +7,19 @@ from typing import Any
 
 from muster import ConfigError
 from muster.tasks.garden.settings import locations, task_kinds, translation
-from muster.tasks.garden.settings.params import PREFIX, Params, is_below
+from muster.tasks.garden.settings.params import PREFIX, Params, flatten, is_below
 
 _SET_BY_DATA = (
     *("task.train_data.input_path", "task.validation_data.input_path", "task.annotation_file"),
     *("task.train_data.tfds_name", "task.validation_data.tfds_name", "task.model.num_classes"),
 )
 _IMAGE_SIZES = ("data.image_size", "data.object_size", "data.min_size")
+_SIZE_KEYS = (
+    "task.model.input_size",
+    "task.train_data.output_size",
+    "task.validation_data.output_size",
+)
+_SHARED_KEYS = ("task.name", "trainer.steps_per_loop")  # Both programs have these.
 _SCHEDULE_KEYS = ("schedule.total_steps", "schedule.total_epochs", "schedule.warmup_from")
 
 
@@ -49,8 +55,9 @@ def check_layer(
         start, renamed = f"{PREFIX}{key}={value}", translation.RENAMED.get(key, "")
         if not params.is_active(key):
             raise ConfigError(f"{start}: {explain_inactive(params, key)}")
+        is_moot = value in ("", None) and key != "task.validation_data.input_path"
         for group, sections in owners.items():
-            if is_below(key, *sections) and names[group] != "garden" and value not in ("", None):
+            if is_below(key, *sections) and names[group] != "garden" and not is_moot:
                 raise ConfigError(f"{start}: {group}={names[group]} replaces this.")
         is_strategy = key in translation.STRATEGY_KEYS[:2]
         if is_strategy and translation.choose_strategy(params)[0] not in ("tpu", names["strategy"]):
@@ -69,7 +76,9 @@ def check_run(
             if among.get(key) not in (None, "auto", {}, 0):
                 raise ConfigError(f"{key}={among[key]}: {reason}")
 
-    refuse(_IMAGE_SIZES, f"the experiment sizes its images. Set {PREFIX}task.model.input_size.")
+    _check_prefixes(params, given, names)
+    sizes = (f"{PREFIX}{key}" for key in _SIZE_KEYS if key in params.schema.defaults)
+    refuse(_IMAGE_SIZES, f"the experiment sizes its images. See {', '.join(sizes)}.")
     if names["data"] == "garden":
         own = tuple(key for key in given if key.startswith("data.") and key != "data.name")
         refuse(own, "the experiment reads its own files. This needs data.path.")
@@ -92,3 +101,18 @@ def check_run(
         reason = "task.model_dir continues a run as it was. To change it, use trainer.warm_start."
         refuse(("trainer.freeze", "trainer.lr_scale", "trainer.lookahead"), reason, merged)
         refuse(("trainer.warm_start",), "task.model_dir has the weights. Drop one.", merged)
+
+
+def _check_prefixes(params: Params, given: Mapping[str, Any], names: Mapping[str, str]) -> None:
+    """Refuses a key of the experiment's that is written as one of Muster's."""
+    optimizer = f"{translation.OPTIMIZER}.{params.get(f'{translation.OPTIMIZER}.type')}"
+    for key, value in flatten(given).items():
+        theirs, (group, _, name) = key, key.partition(".")
+        if (
+            group == "optimizer"
+            and names[group] == "garden"
+            and name not in ("name", "learning_rate")
+        ):
+            theirs = f"{optimizer}.{name}"
+        if theirs in params.schema.defaults and key not in _SHARED_KEYS:
+            raise ConfigError(f"{key}={value}: the experiment's key is {PREFIX}{theirs}.")

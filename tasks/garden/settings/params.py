@@ -95,7 +95,7 @@ class Params:
         """Raises ConfigError for a wrong key or value. `source` is the file that has them."""
         if reason := self._find_mistake(key, value):
             where = f"{source}: {key}" if source else f"{PREFIX}{key}={value}"
-            raise ConfigError(f"{where}: {reason}")
+            raise ConfigError(f"{where}: {reason.replace(PREFIX, '') if source else reason}")
         if value == {} and key in self.schema.sections and self.is_on(key):
             return
         if type(value) is int and isinstance(self.schema.defaults.get(key), float):
@@ -122,6 +122,8 @@ class Params:
         default = defaults.get(key)
         if isinstance(default, int | float) and not isinstance(value, int | float | list | None):
             return f"expected {'true or false' if isinstance(default, bool) else 'a number'}."
+        if isinstance(default, list) and isinstance(value, int | float):
+            return "expected a list."
         return None
 
     def _list_names(self, section: str) -> list[str]:

@@ -9,7 +9,7 @@ from datasets import write_coco
 from garden_runs import CLASSIFIER, DEEPLAB, list_changes, to_arguments
 from garden_samples import shrink
 from PIL import Image
-from support import command
+from support import command, read_json
 from traced import compose
 from trained import write_swatches
 
@@ -92,12 +92,14 @@ def test_their_decoder_reads_a_semantic_mask():
     _, changes, dataset = convert(DEEPLAB, "data.path=set", "data.ignore_label=9")
     assert changes["task.model.num_classes"] == 3
     assert changes["task.validation_data.groundtruth_padded_size"] == [6, 8]
+    fpn = convert("seg_resnetfpn_pascal", "data.path=set", "data.ignore_label=9")[1]
+    assert fpn["task.train_data.output_size"] == [512, 512]
     encoded = Decoder().decode(next(iter(dataset)))["image/segmentation/class/encoded"]
     assert np.array_equal(tf.io.decode_png(encoded)[..., 0], np.where(mask == 9, 255, mask))
 
 
 @pytest.mark.slow
-def test_their_classifier_learns_a_folder_and_is_scored_on_held_out_images():
+def test_their_classifier_learns_a_folder_and_is_scored_on_held_out_images(capsys):
     write_swatches(Path("photos"))
     changes = list_changes(CLASSIFIER, "data")
     changes["task.train_data.shuffle_buffer_size"] = 64
@@ -105,6 +107,15 @@ def test_their_classifier_learns_a_folder_and_is_scored_on_held_out_images():
     argv += ["trainer.steps=60", "trainer.batch_size=16", "schedule=constant", "run_dir=run"]
     assert muster.train(*argv)["metrics"]["accuracy"] > 0.9
     assert command("evaluate", "run", "--split=train") == 0
+    assert command("export", "run", "--output=ours") == 0
+    capsys.readouterr()
+    again = ["task=garden", f"task.experiment={CLASSIFIER}", "task.model_dir=ours"]
+    assert command(*again, "data.path=photos", "trainer.steps=0", "run_dir=all") == 0
+    assert "the score is too high" in "".join(capsys.readouterr())
+    same = muster.train(*again, "data.path=photos", "trainer.steps=0", "data.holdout=0.2")
+    assert same["metrics"] == read_json("run/result.json")["best_metrics"]
+    assert command("compare", "run", same["run_dir"]) == 0
+    assert "keeps no per-example results" in capsys.readouterr().out
 
 
 @pytest.mark.slow

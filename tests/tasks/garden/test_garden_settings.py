@@ -94,7 +94,10 @@ def test_yaml_is_read_as_people_save_it(content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("task: {model: {num_clases: 3}}", r"a.yaml: task.model.num_clases: .*model.num_classes\?"),
+        (
+            "task: {model: {num_clases: 3}}",
+            r"a.yaml: task.model.num_clases: .*mean task.model.num_classes\?",
+        ),
         ("trainer: {optimizer_config: {ema: {averag_decay: 1}}}", "ema.average_decay\\?"),
         ("task: !!python/object/apply:os.getcwd []", "a.yaml"),
         ("task: {}\ntask: {}", "twice"),
@@ -129,6 +132,12 @@ def test_a_yaml_for_a_tpu_runs_where_the_user_says():
         ("task.params.task.losses.l2_weight_dcay=1", f"Did you mean {DECAY}\\?"),
         ("task.params.losses.l2_weight_decay=1", f"Did you mean {DECAY}\\?"),
         (f"{DECAY}=much", "expected a number"),
+        ("task.losses.l2_weight_decay=1", f"key is {DECAY}"),
+        ("trainer.train_steps=1", "key is task.params.trainer.train_steps"),
+        ("optimizer.momentum=0.5", "optimizer.sgd.momentum"),
+        ("--config_file=a.yaml", "task.config=FILE"),
+        ("task.params.task.model.input_size=32", "expected a list"),
+        ("task.params.task.validation_data.input_path=", "data=images replaces"),
         ("task.params.task.losses=3", "this is a section"),
         ("task.params.task.model.backbone.type=resnt", "Did you mean resnet"),
         ("task.params.task.model.backbone.vit.patch_size=4", "since task.model.backbone.type is"),
