@@ -132,7 +132,7 @@ def _read_files(params: Params, given: Layer) -> dict[str, str]:
         if os.path.isfile(saved) or ("://" in saved and not files):
             files = [saved, *files]
     for file in files:
-        if not isinstance(tree := load_settings_yaml(file) or {}, Mapping):
+        if not isinstance(tree := load_settings_yaml(file), Mapping):
             raise DataError(f"{file}: expected the sections task, trainer and runtime.")
         if dotted := [key for key in tree if "." in str(key)]:
             raise DataError(f"{file}: {dotted[0]}: in YAML, indent each name below the one before.")

@@ -122,6 +122,8 @@ class Params:
         default = defaults.get(key)
         if isinstance(default, int | float) and not isinstance(value, int | float | list | None):
             return f"expected {'true or false' if isinstance(default, bool) else 'a number'}."
+        if value is None and section == "trainer" and type(default) is int:
+            return "expected a number."
         if isinstance(default, list) and isinstance(value, int | float):
             return "expected a list."
         return None
