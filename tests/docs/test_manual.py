@@ -181,6 +181,7 @@ def test_every_setting_that_a_page_mentions_exists():
     }
     known |= {"data.json", "data.yaml", "data.md", "model.tflite", "model.onnx"}  # Files.
     known |= {"trainer.critic"}  # An example.
+    known |= {"task.losses"}  # Model Garden's own key.
     known |= {"model.compile", "model.supplied_losses", "model.classes"}  # Attributes of a model.
     pattern = rf"(?<![\w./-])(?:{'|'.join(entries.GROUPS)})\.\w+(?![\w*(\[])"
     unknown = [

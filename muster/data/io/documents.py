@@ -103,7 +103,7 @@ class _SettingsLoader(_UniqueKeys, yaml.SafeLoader):
 
 
 _SettingsLoader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", _SettingsLoader.construct_yaml_seq
+    "tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node, True)
 )
 _SettingsLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
