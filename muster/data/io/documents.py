@@ -102,9 +102,8 @@ class _SettingsLoader(_UniqueKeys, yaml.SafeLoader):
     """Also takes `1e-4` for a number, and the tuples that `yaml.dump` writes for lists."""
 
 
-_SettingsLoader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node, True)
-)
+_CONSTRUCT_LIST: Any = yaml.SafeLoader.construct_yaml_seq
+_SettingsLoader.add_constructor("tag:yaml.org,2002:python/tuple", _CONSTRUCT_LIST)
 _SettingsLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
