@@ -199,7 +199,7 @@ def test_a_detectors_pictures_follow_the_threshold(detector, capsys):
 )
 def test_other_tasks_are_analysed(case, capsys):
     member = ["--task", "detection"] * (case == "multitask")
-    brief = ["trainer.steps=1", "schedule.warmup_steps=0", *["eval_batches=1"] * (not member)]
+    brief = ["trainer.steps=1", "schedule.warmup_steps=0"]
     found = analyzed(capsys, muster.train(*small_run(case), *brief)["run_dir"], *member)
     assert sum(x["support"] for x in found["classes"]) >= found["examples"] > 0
     assert ('"text":' if case == "text" else '"name":') in Path(found["page"]).read_text()
