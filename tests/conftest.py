@@ -1,6 +1,8 @@
 import gc
 import os
+import re
 import tempfile
+from pathlib import Path
 
 import pytest
 import toy  # noqa: F401 (registers its components)
@@ -30,6 +32,15 @@ def pytest_sessionstart(session):
     # Both must come before the first op, and some tests run ops without a run.
     hardware.set_threads("auto")
     hardware.virtual_cpus(1)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    lines = Path(__file__).with_name("exhaustive.txt").read_text().splitlines()
+    pattern = re.compile("|".join(line for line in lines if not line.startswith("#")))
+    for item in items:
+        if item.get_closest_marker("slow") and pattern.search(item.nodeid):
+            item.add_marker(pytest.mark.exhaustive)
 
 
 def _take_a_share_of_the_cores():
