@@ -104,6 +104,7 @@ def test_their_classifier_learns_a_folder_and_is_scored_on_held_out_images(capsy
     changes = list_changes(CLASSIFIER, "data")
     changes["task.train_data.shuffle_buffer_size"] = 64
     argv = [*to_arguments(CLASSIFIER, changes), "data.path=photos", "optimizer=adam"]
+    argv += ["data.holdout=0.2"]
     argv += ["trainer.steps=60", "trainer.batch_size=16", "schedule=constant", "run_dir=run"]
     assert muster.train(*argv)["metrics"]["accuracy"] > 0.9
     assert command("evaluate", "run", "--split=train") == 0
