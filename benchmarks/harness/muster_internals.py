@@ -148,11 +148,7 @@ def list_garden_experiments() -> list[str]:
 
 
 def list_garden_families() -> dict[str, list[str]]:
-    """Returns the built-in experiments by the file that registers them."""
-    families: dict[str, list[str]] = {}
-    for name, file in catalogue.list_built_in().items():
-        families.setdefault(file.stem.removesuffix("_experiments"), []).append(name)
-    return families
+    return catalogue.group_by_family(list_garden_experiments())
 
 
 def write_small_garden_config(experiment: str, folder: Path) -> Path:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from muster.contracts import ConfigError, Driver
-from muster.contracts.errors import suggest
 from muster.engine import tracing
+from muster.engine.evaluation.metrics import check_monitor
 from muster.engine.experiment import Experiment, find_goal
 from muster.engine.loop.train_state import TrainState
 
@@ -34,12 +34,7 @@ def dry_run(experiment: Experiment, state: TrainState, driver: Driver) -> None:
         for component in (bundle.config.task, bundle.config.model)
     )
     if not built_in or monitor not in experiment.scores or trainer.monitor or devices.kind == "TPU":
-        metrics = state.evaluator.evaluate(max_batches=1).metrics
-        if monitor not in metrics:
-            raise ConfigError(
-                f"trainer.monitor={monitor}: evaluation has no such metric."
-                f"{suggest(monitor, metrics)}\n  It has: {', '.join(metrics)}"
-            )
+        check_monitor(monitor, state.evaluator.evaluate(max_batches=1).metrics)
     find_goal(monitor, experiment.scores, trainer)  # Raises if it is unknown.
 
 

@@ -21,6 +21,7 @@ from muster.contracts import (
     keras,
     tf,
 )
+from muster.contracts.errors import suggest
 from muster.contracts.per_example import Ratio, Statistic
 from muster.contracts.predictions import Predictions
 from muster.engine.model import variables
@@ -50,6 +51,14 @@ def to_metric_value(value: Any) -> float | None:
     """Returns a plain float, or None for a value that is undefined or not finite."""
     number = math.nan if value is None else float(np.reshape(value, ()))
     return number if math.isfinite(number) else None
+
+
+def check_monitor(monitor: str, metrics: MetricValues) -> None:
+    if monitor not in metrics:
+        raise ConfigError(
+            f"trainer.monitor={monitor}: evaluation has no such metric."
+            f"{suggest(monitor, metrics)}\n  It has: {', '.join(metrics)}"
+        )
 
 
 class MetricSet:

@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 
 from muster.compat.tf_internals import call_with_autograph
-from muster.contracts import ConfigError, DataError, tf
-from muster.contracts.errors import suggest
+from muster.contracts import DataError, tf
 from muster.contracts.external import ExternalSteps
 from muster.engine import tracing
 from muster.engine.distribute.runtime import Runtime
-from muster.engine.evaluation.metrics import DivergedError, Evaluation
+from muster.engine.evaluation.metrics import DivergedError, Evaluation, check_monitor
 from muster.engine.experiment import Experiment
 from muster.engine.external import datasets
 from muster.engine.external.metrics import read_metrics, reset_metrics, to_numbers
@@ -58,11 +57,7 @@ class ExternalEvaluator:
             with suppress(Exception):  # A reducer, such as BLEU's, may need the whole split.
                 reduced = steps.reduce(state)
         metrics |= to_numbers(reduced)
-        if monitor not in metrics:
-            raise ConfigError(
-                f"trainer.monitor={monitor}: evaluation has no such metric."
-                f"{suggest(monitor, metrics)}\n  It has: {', '.join(metrics)}"
-            )
+        check_monitor(monitor, metrics)
         pictures = {
             re.sub(r"\W", "-", name): _to_pixels(np.asarray(image)[0])
             for name, image in reduced.items()

@@ -6,6 +6,7 @@ import importlib.util
 import json
 import re
 import sys
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -51,12 +52,16 @@ def list_experiments(name: str | None) -> list[tuple[str, str]]:
 
         values = Params(load_schema(name), {}).list_active()
         return [(f"task.params.{key}", json.dumps(value)) for key, value in values.items()]
-    families: dict[str, list[str]] = {}
-    for one in list_names():
-        file = list_built_in().get(one)
-        family = file.stem.removesuffix("_experiments") if file else "plug-ins"
-        families.setdefault(family, []).append(one)
-    return [(family, ", ".join(names)) for family, names in families.items()]
+    return [(family, ", ".join(names)) for family, names in group_by_family(list_names()).items()]
+
+
+def group_by_family(names: Iterable[str]) -> dict[str, list[str]]:
+    """A family is the file that registers its experiments."""
+    files, families = list_built_in(), dict[str, list[str]]()
+    for name in names:
+        family = files[name].stem.removesuffix("_experiments") if name in files else "plug-ins"
+        families.setdefault(family, []).append(name)
+    return families
 
 
 def check_name(name: str) -> None:

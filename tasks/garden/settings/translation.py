@@ -32,7 +32,12 @@ _EAGER_KEYS = ("runtime.run_eagerly", "trainer.train_tf_function")
 # Muster always keeps the best checkpoint, and always saves one on SIGTERM.
 _ALWAYS_ON = ("trainer.best_checkpoint_export_subdir", "trainer.preemption_on_demand_checkpoint")
 TRANSLATED = (
-    *(*RENAMED, *STRATEGY_KEYS, *_LOOP_KEYS, *_EAGER_KEYS, *_ALWAYS_ON, "runtime.enable_xla"),
+    *RENAMED,
+    *STRATEGY_KEYS,
+    *_LOOP_KEYS,
+    *_EAGER_KEYS,
+    *_ALWAYS_ON,
+    "runtime.enable_xla",
 )
 """A run stores these only under Muster's names."""
 
